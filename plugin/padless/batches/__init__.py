@@ -1,0 +1,1 @@
+"""From sequences to tensors, microbatches and token counts."""

@@ -1,0 +1,1 @@
+"""The keys that users write, checked before anything is read."""

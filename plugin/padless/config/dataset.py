@@ -1,0 +1,158 @@
+"""The keys under `dataset`."""
+
+import codecs
+import datetime
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import platformdirs
+from pydantic import Field, field_validator, model_validator
+
+from padless.config.keys import Keys
+from padless.errors import notice
+
+
+class LocationKeys(Keys):
+    """Where the data is. What is there decides the tokens; the address does not."""
+
+    path: str | Path | list[str | Path] | None = None
+    hf_name: str | None = None
+    hf_kwargs: dict[str, Any] = Field(default_factory=dict)
+    safe_load: bool = False
+    split: str | None = None
+    remote: str | None = None
+    local: str | None = None
+    streams: dict[str, dict[str, Any]] | None = None
+    cache_dir: Path | None = None
+
+
+class StreamingKeys(Keys):
+    """Keys that go to `StreamingDataset`, which holds their defaults and checks their values."""
+
+    download_retry: int | None = None
+    download_timeout: float | None = None
+    validate_hash: str | None = None
+    keep_zip: bool | None = None
+    epoch_size: int | str | None = None
+    predownload: int | None = None
+    cache_limit: int | str | None = None
+    sampling_method: str | None = None
+    sampling_granularity: int | None = None
+    partition_algo: str | None = None
+    num_canonical_nodes: int | None = None
+    shuffle_algo: str | None = None
+    shuffle_block_size: int | None = None
+    batching_method: Literal["random", "stratified", "per_stream"] | None = None
+    stream_name: str | None = None
+    stream_config: dict[str, Any] | None = None
+
+
+class OrderKeys(Keys):
+    """Keys that decide the order and leave the tokens as they are."""
+
+    shuffle: bool = False
+    shuffle_seed: int | None = Field(None, ge=0)
+    packing: bool = False
+    group_by_prefix: bool = False
+    lazy: bool = False
+    replication: int = Field(1, ge=1)
+    sources: list[dict[str, Any]] | None = Field(None, min_length=1)
+
+
+class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
+    max_seq_len: int = Field(ge=3)
+    format: Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tokens"] | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    token_encoding_type: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = "int64"
+    preprocessing_fn: Any = None
+    on_bad_row: Literal["error", "skip"] = "error"
+
+    @property
+    def is_streamed(self) -> bool:
+        return bool(self.remote or self.local or self.streams)
+
+    @property
+    def cache(self) -> Path:
+        folder = self.cache_dir or os.environ.get("PADLESS_CACHE") or platformdirs.user_cache_dir("padless")
+        return Path(folder).expanduser()
+
+    def token_options(self) -> dict[str, Any]:
+        """The options that can change the tokens. Defaults are left out, so a new key changes no old store's name."""
+        other = {*LocationKeys.model_fields, *StreamingKeys.model_fields, *OrderKeys.model_fields, "preprocessing_fn"}
+        return self.model_dump(mode="json", exclude=other, exclude_defaults=True)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            return codecs.lookup(name).name
+        except LookupError:
+            raise ValueError("use a name that Python knows, such as utf-8, utf-16 or cp1252") from None
+
+    @model_validator(mode="after")
+    def _one_way_to_read(self) -> "DatasetConfig":
+        places = self.given("path", "hf_name", "streams", "sources") + self.given("remote", "local")[:1]
+        if len(places) != 1:
+            found = f"`{'` and `'.join(places)}` exclude each other" if places else "no data is named"
+            raise ValueError(f"{found}. Give one of `path`, `hf_name`, `remote` or `local`, `streams` and `sources`.")
+        if self.hf_kwargs and not (self.hf_name or self.sources):
+            raise ValueError("`hf_kwargs` needs `hf_name`.")
+        if self.lazy and self.packing and not self.is_streamed:
+            raise ValueError("`packing` needs lengths, which `lazy: true` does not learn ahead. Remove one of the two.")
+        if self.lazy and self.sources:
+            raise ValueError("`sources` are mixed by length, which `lazy: true` does not learn ahead. Remove `lazy`.")
+        if self.group_by_prefix and (self.lazy or self.is_streamed or self.sources):
+            raise ValueError("`group_by_prefix` needs one prepared source: use `path` or `hf_name`, without `lazy`.")
+        if not self.is_streamed:
+            for key in self.given(*StreamingKeys.model_fields):
+                notice(f"`{key}` has no effect without `remote`, `local` or `streams`.")
+        return self
+
+
+class FinetuningConfig(DatasetConfig):
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    truncate_field: str | None = None
+    prompt_template: str | None = None
+    response_template: str | None = None
+    target_prompts: str = "none"
+    target_responses: Literal["last", "all"] = "last"
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_date: datetime.date = datetime.date(2024, 7, 26)
+    decoder_only_format: bool = True
+
+    @field_validator("target_prompts", "target_responses", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> str:
+        return str(value).lower()
+
+    @model_validator(mode="after")
+    def _targets(self) -> "FinetuningConfig":
+        if not re.fullmatch(r"none|all|length>=[1-9]\d*", self.target_prompts):
+            raise ValueError(f"`target_prompts` is `none`, `all` or `length>=N`, not `{self.target_prompts}`.")
+        if not self.decoder_only_format and (self.target_prompts, self.target_responses) != ("none", "last"):
+            raise ValueError("`decoder_only_format: false` needs `target_prompts: none` and `target_responses: last`.")
+        return self
+
+
+class TextConfig(DatasetConfig):
+    overlong: Literal["split", "truncate", "drop", "error"] = "split"
+    text_field: str = "text"
+    document: Literal["line", "file"] = "line"
+    dtype: Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"] | None = None
+    eos_token_id: int | None = Field(None, ge=0)
+    bos_token_id: int | None = Field(None, ge=0)
+    override_eos_token_id_mismatch_error: bool = False
+    override_bos_token_id_mismatch_error: bool = False
+    mlm_probability: float | None = Field(None, gt=0, lt=1)
+
+    @model_validator(mode="after")
+    def _documents(self) -> "TextConfig":
+        if self.eos_token_id is not None and self.bos_token_id is not None:
+            raise ValueError("documents are cut at `eos_token_id` or at `bos_token_id`. Give only one.")
+        if self.lazy and self.document == "file":
+            raise ValueError("`lazy: true` indexes lines, so it cannot serve `document: file`. Remove `lazy`.")
+        return self

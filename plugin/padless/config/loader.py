@@ -1,0 +1,122 @@
+"""The keys of a loader, and of the sources that it mixes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, TextConfig
+from padless.config.keys import Keys, as_dict
+from padless.config.stock import translate_stock_keys
+from padless.errors import PadlessError
+
+
+class LoaderKeys(Keys):
+    dataset: Any
+    collator: str = "padding_free"
+    token_counter: str = "non_padding"
+    drop_last: bool = False
+    num_workers: int = Field(0, ge=0)
+    pin_memory: bool = True
+    prefetch_factor: int = Field(2, ge=1)
+    persistent_workers: bool = True
+    timeout: float = Field(0, ge=0)
+    label: str | None = None  # Foundry leaves it in when there is one eval loader.
+    # Foundry tells a builder none of these, so the config transform copies them in.
+    seed: int = Field(17, ge=0)
+    evaluation: bool = False
+    share_prefixes: bool = True
+
+
+class ShareKeys(Keys):
+    name: str = Field(min_length=1)
+    weight: float | None = Field(None, gt=0)
+    repeat: float | None = Field(None, gt=0)
+
+
+@dataclass(frozen=True)
+class Source:
+    share: ShareKeys
+    dataset: DatasetConfig
+
+
+@dataclass(frozen=True)
+class LoaderConfig:
+    keys: LoaderKeys
+    dataset: DatasetConfig
+    sources: list[Source]
+
+    @property
+    def seed(self) -> int:
+        return self.keys.seed if self.dataset.shuffle_seed is None else self.dataset.shuffle_seed
+
+    @property
+    def drop_last(self) -> bool:
+        return self.keys.drop_last and not self.keys.evaluation
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return isinstance(self.dataset, FinetuningConfig) and not self.dataset.decoder_only_format
+
+    @property
+    def mlm_probability(self) -> float | None:
+        return self.dataset.mlm_probability if isinstance(self.dataset, TextConfig) else None
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether it pays to keep sequences with a common prefix together."""
+        is_flat = self.keys.collator != "padded"
+        return self.keys.share_prefixes and is_flat and isinstance(self.dataset, FinetuningConfig)
+
+
+_WHOLE_LOADER_KEYS = {*OrderKeys.model_fields, "max_seq_len", "decoder_only_format", "mlm_probability"}
+
+
+def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") -> LoaderConfig:
+    values = as_dict(values, where)
+    for key in values.keys() & kind.model_fields.keys():
+        raise PadlessError(f"`{where}.{key}` belongs under `{where}.dataset`.")
+    keys = LoaderKeys.parse(values, where)
+    dataset_values = translate_stock_keys(as_dict(keys.dataset, f"{where}.dataset"), f"{where}.dataset")
+    for key in dataset_values.keys() & LoaderKeys.model_fields.keys() - {"seed"}:
+        raise PadlessError(f"`{where}.dataset.{key}` belongs one level up, under `{where}`.")
+    dataset = kind.parse(dataset_values, f"{where}.dataset")
+    sources = _parse_sources(kind, dataset_values, f"{where}.dataset.sources") if dataset.sources else []
+    config = LoaderConfig(keys, dataset, sources or [Source(ShareKeys.parse({"name": "data"}, where), dataset)])
+
+    if keys.collator == "padded" and dataset.packing:
+        raise PadlessError(
+            f"In `{where}`: `collator: padded` cannot serve `packing: true`, since packed examples would attend to "
+            "each other. Use `collator: padding_free`, or turn packing off."
+        )
+    if keys.collator == "padding_free" and (config.is_encoder_decoder or config.mlm_probability):
+        key = "decoder_only_format: false" if config.is_encoder_decoder else "mlm_probability"
+        raise PadlessError(f"In `{where}`: `{key}` needs `collator: padded`. Only causal models read a flat row.")
+    if keys.evaluation and any(source.share.weight or source.share.repeat for source in config.sources):
+        raise PadlessError(f"In `{where}`: evaluation scores each row once, so remove `weight` and `repeat`.")
+    return config
+
+
+def _parse_sources(kind: type[DatasetConfig], dataset: dict[str, Any], where: str) -> list[Source]:
+    """A source takes the keys of `dataset`, and may override those that concern its own rows."""
+    common = {key: value for key, value in dataset.items() if key != "sources"}
+    sources = []
+    for index, values in enumerate(dataset["sources"]):
+        here = f"{where}[{index}]"
+        for key in values.keys() & _WHOLE_LOADER_KEYS:
+            raise PadlessError(f"`{here}.{key}` is the same for all sources. Move it up, under `dataset`.")
+        own = {key: value for key, value in values.items() if key not in ShareKeys.model_fields}
+        share = ShareKeys.parse({key: values.get(key) for key in ShareKeys.model_fields}, here)
+        source = Source(share, kind.parse({**common, **own}, here))
+        if source.dataset.is_streamed:
+            raise PadlessError(f"`{here}` is streamed. Mix streams with `streams`, or give a local folder as `path`.")
+        sources.append(source)
+    if len({source.share.name for source in sources}) < len(sources):
+        raise PadlessError(f"Two of `{where}` have the same `name`. Give each its own.")
+    shares = [source.share for source in sources]
+    if any(share.weight for share in shares) and not all(share.weight and not share.repeat for share in shares):
+        raise PadlessError(
+            f"In `{where}`: a `weight` is a share of the whole, so give one to every source and `repeat` to none, "
+            "or use `repeat` alone."
+        )
+    return sources

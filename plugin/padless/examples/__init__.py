@@ -1,0 +1,1 @@
+"""From rows to tokens with a loss mask."""

@@ -1,0 +1,17 @@
+"""Parts that are chosen by name, and that other packages can add to through entry points."""
+
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+from padless.errors import PadlessError, suggest
+
+
+def choose(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
+    """The built-in part of this name, else the one in the entry-point group `padless_<kind>s`."""
+    if name in built_in:
+        return built_in[name]
+    installed = entry_points(group=f"padless_{kind}s")
+    if name not in installed.names:
+        raise PadlessError(f"There is no {kind} named `{name}`. {suggest(name, {*built_in, *installed.names})}")
+    return installed[name].load()

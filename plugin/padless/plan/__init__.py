@@ -1,0 +1,1 @@
+"""Which sequences make each step, and who computes them. Needs numpy alone."""
