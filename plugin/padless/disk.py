@@ -1,0 +1,84 @@
+"""Writing files so that a crash leaves none half-written, and naming things by their content."""
+
+import contextlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from padless.errors import PadlessError
+
+# A file this young may be edited again without its times changing.
+_SETTLED_NS = 2_000_000_000
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as output:
+            yield output
+            output.flush()
+            os.fsync(output.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_write(path) as output:
+        output.write(json.dumps(value).encode())
+
+
+@contextlib.contextmanager
+def explain_cache_errors(cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PadlessError(
+            f"Cannot write to the cache in {cache}: {error}. Free some space there, or name another folder with "
+            "`cache_dir` or PADLESS_CACHE. Finished work is kept, and the next run goes on from it."
+        ) from error
+
+
+def map_array(path: Path, dtype: Any) -> np.ndarray:
+    """A file as a read-only array, in pages that all processes share."""
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=repr).encode())
+
+
+def digest_files(paths: Sequence[Path], cache: Path) -> str:
+    """A digest of what the files hold, remembered for as long as they are untouched."""
+    stats = [path.stat() for path in paths]
+    marks = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
+    memo = cache / "digests" / digest([[str(path.resolve()) for path in paths], marks])
+    if memo.exists():
+        return json.loads(memo.read_text())
+    if any(time.time_ns() - stat.st_ctime_ns < _SETTLED_NS for stat in stats):
+        return digest([_digest_file(path) for path in paths])
+    with explain_cache_errors(cache), FileLock(f"{memo}.lock"):
+        if not memo.exists():
+            write_json(memo, digest([_digest_file(path) for path in paths]))
+    return json.loads(memo.read_text())
+
+
+def _digest_file(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                hasher.update(block)
+    except OSError as error:
+        raise PadlessError(f"Cannot read {path}: {error.strerror}.") from error
+    return hasher.hexdigest()

@@ -1,0 +1,58 @@
+"""Rendering a chat with the model's own template, the same on any day."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from padless.config.dataset import FinetuningConfig
+from padless.errors import BadRow, PadlessError, notice
+from padless.examples.conversations import Message
+
+# For a tokenizer without a template Foundry uses ChatML, and so do we.
+_CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class ChatTemplate:
+    def __init__(self, config: FinetuningConfig, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._chosen = _read(config.chat_template, tokenizer)
+        self.text = self._chosen or tokenizer.chat_template
+        date = config.chat_date
+        self._variables = {"date_string": f"{date:%d %b %Y}", "strftime_now": date.strftime}
+        self._variables.update(config.chat_template_kwargs)
+
+    def render(self, messages: list[Message], tools: Any = None, *, opens_reply: bool = False) -> str:
+        if not self.text:
+            notice("The tokenizer has no chat template, so chats are written as ChatML. `chat_template` sets another.")
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=self._chosen if self.text else _CHATML,
+                add_generation_prompt=opens_reply,
+                tokenize=False,
+                **self._variables,
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise PadlessError(f"The chat template has an error on line {error.lineno}: {error}") from None
+        except Exception as error:  # A template can fail in any way that Python can.
+            raise BadRow(
+                f"The chat template refuses this chat: {str(error).rstrip('.')}. Reshape it, or set `chat_template`."
+            ) from None
+
+
+def _read(given: str | None, tokenizer: Any) -> str | None:
+    """`chat_template` is a template, a file that holds one, or the name of one of the tokenizer's."""
+    if given is None or re.search(r"\{[{%]", given):
+        return given
+    if isinstance(tokenizer.chat_template, dict) and given in tokenizer.chat_template:
+        return tokenizer.chat_template[given]
+    try:
+        return Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise PadlessError(f"`chat_template` is neither a Jinja template nor a UTF-8 file: {error}") from None

@@ -1,0 +1,46 @@
+"""Files at object-store and https addresses."""
+
+import time
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+from filelock import FileLock
+
+from padless.disk import digest
+from padless.errors import PadlessError
+
+_SPLIT_EXTENSIONS = (".csv", ".json", ".jsonl", ".parquet")  # In the order that Foundry tries them.
+
+
+def is_address(name: str) -> bool:
+    return "://" in name or name.startswith("dbfs:")
+
+
+def download(address: str, cache: Path) -> Path:
+    """Fetch the file afresh, as it may have changed. Ranks that ask at the same time share one download."""
+    from composer.utils import get_file
+
+    asked = time.time()
+    path = cache / "downloads" / digest(address) / (PurePosixPath(urlsplit(address).path).name or "data")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.parent / ".lock"):
+        if not path.exists() or path.stat().st_ctime < asked:
+            draft = path.parent / ".draft"
+            try:
+                get_file(address, str(draft), overwrite=True, progress_bar=False)
+            except Exception as error:  # Each cloud client has errors of its own.
+                raise PadlessError(f"Cannot fetch {address}: {error}. Check the address and credentials.") from error
+            draft.replace(path)
+    return path
+
+
+def download_split(folder: str, split: str, cache: Path) -> tuple[str, Path]:
+    """The address and the local copy of `<folder>/<split>.<extension>`, as Foundry's `hf_name` means it."""
+    for extension in _SPLIT_EXTENSIONS:
+        address = f"{folder.rstrip('/')}/{split}{extension}"
+        try:
+            return address, download(address, cache)
+        except PadlessError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):
+                raise
+    raise PadlessError(f"{folder} has no file `{split}` with any of {', '.join(_SPLIT_EXTENSIONS)}. Check `split`.")

@@ -1,0 +1,124 @@
+"""An index on disk of where the lines of files begin, for reading any row at once."""
+
+import bisect
+import codecs
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from padless.config.dataset import DatasetConfig
+from padless.disk import atomic_write, digest, digest_files, explain_cache_errors, map_array
+from padless.errors import BadRow, PadlessError
+from padless.plan.ranges import bounds_of, locate
+from padless.sources.files import DataFile
+from padless.sources.json_rows import parse_json_row
+from padless.sources.lines import BLANK, parse_text
+from padless.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Input, Row, attempt
+
+_VERSION = 1
+_LINE = np.dtype([("start", "<i8"), ("end", "<i8"), ("row", "<i8")])
+_BLOCK = 1 << 22
+_IS_BLANK = np.isin(np.arange(256), list(BLANK.encode()))
+_LF, _CR = 10, 13
+
+
+class LineIndex:
+    """The rows of some files, numbered from 0 through them all."""
+
+    def __init__(self, inputs: Sequence[Input], config: DatasetConfig) -> None:
+        self.inputs = [_indexable(each, config) for each in inputs]
+        self._config = config
+        digests = [digest_files(file.paths, config.cache) for file in self.inputs]
+        self.digest = digest(digests)
+        self._lines = [_open_index(file, name, config.cache) for file, name in zip(self.inputs, digests, strict=True)]
+        self._stamps = [_stamp(file.path.stat()) for file in self.inputs]
+        self._bounds = bounds_of([len(lines) for lines in self._lines])
+        if not len(self):
+            raise PadlessError(f"{self.inputs[0].name} has no rows.")
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def number_of(self, file: int, row: int) -> int | None:
+        rows = self._lines[file]["row"]
+        place = bisect.bisect_left(rows, row)
+        return int(self._bounds[file]) + place if place < len(rows) and rows[place] == row else None
+
+    def fetch(self, numbers: np.ndarray) -> list[tuple[int, Row]]:
+        files, places = locate(self._bounds, numbers)
+        return [(file, self._read(file, place)) for file, place in zip(files.tolist(), places.tolist(), strict=True)]
+
+    def expect(self, numbers: np.ndarray) -> None:
+        """Local files need no notice."""
+
+    def _read(self, index: int, place: int) -> Row:
+        file = self.inputs[index]
+        start, end, row = self._lines[index][place].tolist()
+        if end - start > 4 * MAX_ROW_CHARACTERS:
+            return row, BadRow(TOO_LARGE)
+        with file.path.open("rb", buffering=0) as stream:
+            if _stamp(os.fstat(stream.fileno())) != self._stamps[index]:
+                raise PadlessError(f"{file.name} changed while it was being read. Restore it, or start a new run.")
+            text = os.pread(stream.fileno(), end - start, start).decode(self._config.encoding, "surrogateescape")
+        return row, attempt(parse_text if file.format == "text" else parse_json_row, text, self._config)
+
+
+def _stamp(stat: os.stat_result) -> tuple[int, int]:
+    return stat.st_size, stat.st_mtime_ns
+
+
+def _indexable(file: Input, config: DatasetConfig) -> DataFile:
+    is_plain = isinstance(file, DataFile) and not file.compression and file.format in ("text", "jsonl", "json")
+    if not isinstance(file, DataFile) or not is_plain or config.encoding.startswith(("utf-16", "utf-32")):
+        raise PadlessError(
+            f"`lazy: true` reads uncompressed text or JSON Lines, in an encoding such as UTF-8, and {file.name} is "
+            "not that. Remove `lazy`."
+        )
+    if file.format == "json":
+        with file.path.open("rb") as stream:
+            if stream.read(256).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+                raise PadlessError(f"`lazy: true` reads lines, and {file.name} is a JSON array. Remove `lazy`.")
+    return file
+
+
+def _open_index(file: DataFile, content: str, cache: Path) -> np.ndarray:
+    path = cache / "lines" / f"{content}.v{_VERSION}"
+    if not path.exists():
+        with explain_cache_errors(cache), FileLock(f"{path}.lock"):
+            if not path.exists():
+                with atomic_write(path) as output:
+                    for lines in _scan(file):
+                        output.write(lines.data)
+    return map_array(path, _LINE)
+
+
+def _scan(file: DataFile) -> Iterator[np.ndarray]:
+    """The lines that are not blank, as the prepared reader counts them: LF, CRLF and CR each end one."""
+    data = map_array(file.path, np.uint8)
+    start, row = len(codecs.BOM_UTF8) if data[:3].tobytes() == codecs.BOM_UTF8 else 0, 1
+    with tqdm(desc="Indexing", total=len(data), unit="B", unit_scale=True, delay=1) as bar:
+        for first in range(0, len(data), _BLOCK):
+            controls = np.flatnonzero(data[first : first + _BLOCK] <= _CR) + first
+            found, following = data[controls], data[np.minimum(controls + 1, len(data) - 1)]
+            breaks = controls[(found == _LF) | ((found == _CR) & (following != _LF))]
+            if first + _BLOCK >= len(data) and data[-1] not in (_LF, _CR):
+                breaks = np.append(breaks, len(data))
+            if len(breaks):
+                yield _lines(data, np.append(start, breaks[:-1] + 1), breaks, row)
+                start, row = int(breaks[-1]) + 1, row + len(breaks)
+            bar.update(min(_BLOCK, len(data) - first))
+
+
+def _lines(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, first_row: int) -> np.ndarray:
+    ends = ends - (data[ends - 1] == _CR)
+    kept = np.flatnonzero(ends > starts)
+    doubtful = kept[_IS_BLANK[data[starts[kept]]] & _IS_BLANK[data[ends[kept] - 1]]]
+    if blank := [line for line in doubtful if not data[starts[line] : ends[line]].tobytes().strip()]:
+        kept = np.setdiff1d(kept, blank)
+    lines = np.empty(len(kept), _LINE)
+    lines["start"], lines["end"], lines["row"] = starts[kept], ends[kept], kept + first_row
+    return lines

@@ -1,0 +1,164 @@
+"""From `path` or `hf_name` to the inputs that it names."""
+
+import glob
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from padless.config.dataset import DatasetConfig
+from padless.errors import PadlessError, notice, suggest
+from padless.sources.arrow import LoadedDataset
+from padless.sources.downloads import download, download_split, is_address
+from padless.sources.files import FORMATS, DataFile, format_of
+from padless.sources.mds import MdsFolder, is_mds_folder
+from padless.sources.rows import Input
+from padless.sources.token_arrays import TokenArray, sidecar_of
+
+FILE_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
+
+# Arguments of `load_dataset` that do not change the rows of local files.
+_HARMLESS_KWARGS = {"cache_dir", "keep_in_memory", "num_proc", "token", "trust_remote_code", "download_mode"}
+_NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e)(\.md|\.txt)?$", re.IGNORECASE)
+
+
+def locate(config: DatasetConfig) -> list[Input]:
+    inputs = _from_hf_name(config.hf_name, config) if config.hf_name else _from_paths(config.path, config)
+    seen = set()
+    for each in inputs:
+        real = os.path.realpath(each.name)
+        if real in seen:
+            raise PadlessError(f"{each.name} is named twice. To train on it twice, use `sources` with `repeat`.")
+        seen.add(real)
+    return inputs
+
+
+def _from_paths(paths: Any, config: DatasetConfig) -> list[Input]:
+    names = [str(path) for path in (paths if isinstance(paths, list) else [paths])]
+    if not names:
+        raise PadlessError("The list of data files is empty.")
+    return [each for name in names for each in _from_path(name, config)]
+
+
+def _from_path(name: str, config: DatasetConfig) -> list[Input]:
+    if is_address(name):
+        if config.split and not format_of(Path(urlsplit(name).path)):
+            return [_file(*download_split(name, config.split, config.cache), config)]
+        return [_file(name, download(name, config.cache), config)]
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _from_folder(path, config)
+    if path.exists():
+        return [_file(str(path), path, config)]
+    # Brackets are more often part of a name than a pattern, so that reading comes first.
+    matches = glob.glob(str(path).replace("[", "[[]"), recursive=True) or glob.glob(str(path), recursive=True)
+    found = _without_sidecars([Path(match) for match in sorted(matches) if "**" not in name or os.path.isfile(match)])
+    if not found:
+        raise PadlessError(f"No file matches {name} (looking from {Path.cwd()}). Check the path.")
+    return [each for match in found for each in _from_path(str(match), config)]
+
+
+def _file(name: str, path: Path, config: DatasetConfig) -> Input:
+    kind = config.format or format_of(path) or {"json": "jsonl"}.get(config.hf_name or "", config.hf_name)
+    if kind == "tokens" or (kind is None and getattr(config, "dtype", None)):
+        return TokenArray(name, path, getattr(config, "dtype", None))
+    if kind is None or kind not in FORMATS.values():
+        raise PadlessError(f"Cannot tell the format of {name}. Set `format`, or use one of {', '.join(FORMATS)}.")
+    if not path.is_file():
+        raise PadlessError(f"{name} is not a regular file, and must be read more than once. Save it to a file.")
+    return DataFile(name, path, kind, config)
+
+
+def _from_folder(folder: Path, config: DatasetConfig) -> list[Input]:
+    if (folder / "dataset_dict.json").exists():
+        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        if config.split not in splits:
+            raise PadlessError(f"Set `split` to one of the splits in {folder}. {suggest(config.split, splits)}")
+    if config.split and (folder / config.split).is_dir():
+        folder, config = folder / config.split, config.model_copy(update={"split": None})
+    if is_mds_folder(folder):
+        return [MdsFolder(None, str(folder), is_hashed=True)]
+    if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
+        files = [folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    else:
+        files = _files_of_split(folder, config.split) if config.split else _data_files_in(folder, config)
+    if not files:
+        raise PadlessError(f"{folder} holds no data file. Set `format`, or use one of {', '.join(FORMATS)}.")
+    return [_file(str(file), file, config) for file in files]
+
+
+def _data_files_in(folder: Path, config: DatasetConfig) -> list[Path]:
+    files = []
+    for root, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+        files += [Path(root, name) for name in names if not name.startswith(".")]
+    files = _without_sidecars(sorted(files))
+    data = [file for file in files if not _NOT_DATA.match(file.name) and (config.format or format_of(file))]
+    if left_out := sorted(set(files) - set(data)):
+        notice(f"{len(left_out)} files in {folder} are not read as data, such as {left_out[0].name}.")
+    return data
+
+
+def _without_sidecars(files: list[Path]) -> list[Path]:
+    sidecars = {sidecar_of(file) for file in files if file.suffix.lower() in (".npy", ".bin")}
+    return [file for file in files if file not in sidecars]
+
+
+def _files_of_split(folder: Path, split: str) -> list[Path]:
+    """The files that `load_dataset` would take for this split."""
+    from datasets.data_files import DataFilesList, get_data_patterns
+
+    base = str(folder.resolve())
+    try:
+        patterns = get_data_patterns(base)
+    except FileNotFoundError:
+        return []
+    if split not in patterns:
+        raise PadlessError(f"{folder} has no split `{split}`. {suggest(split, map(str, patterns))}")
+    files = [folder / os.path.relpath(file, base) for file in DataFilesList.from_patterns(patterns[split], base)]
+    return [file for file in files if format_of(file) and not _NOT_DATA.match(file.name)]
+
+
+def _from_hf_name(name: str, config: DatasetConfig) -> list[Input]:
+    """Local files go to our own readers, which keep line numbers and infer no types."""
+    split, kwargs = config.split or "train", config.hf_kwargs
+    config = config.model_copy(update={"split": split})
+    if is_address(name):
+        return _from_path(name, config)
+    is_local = name in FILE_BUILDERS or (os.path.exists(name) and not _describes_itself(Path(name)))
+    if is_local and re.fullmatch(r"[\w.-]+", split) and kwargs.keys() <= {*_HARMLESS_KWARGS, "data_files", "data_dir"}:
+        base = os.path.join("" if name in FILE_BUILDERS else name, kwargs.get("data_dir") or "")
+        files = kwargs.get("data_files")
+        if files is None and not base:
+            raise PadlessError(f"`hf_name: {name}` needs `hf_kwargs.data_files`. Or name the files with `path`.")
+        if files is None:
+            return _from_path(base.rstrip("/"), config)
+        by_split = files if isinstance(files, dict) else {"train": files}
+        if split not in by_split:
+            raise PadlessError(f"`hf_kwargs.data_files` has no split `{split}`. {suggest(split, by_split)}")
+        names = by_split[split] if isinstance(by_split[split], list) else [by_split[split]]
+        if not any(str(each).startswith("hf://") for each in names):
+            return _from_paths([each if is_address(str(each)) else os.path.join(base, each) for each in names], config)
+    if is_local:
+        notice(f"With this `split` or `hf_kwargs`, `datasets` reads {name} and infers types. `path` keeps cells text.")
+    return [_load_dataset(name, split, config)]
+
+
+def _describes_itself(folder: Path) -> bool:
+    """Whether a loading script or a data set card says how to read the folder."""
+    card = folder / "README.md"
+    return (folder / f"{folder.name}.py").exists() or (card.is_file() and b"\nconfigs:" in card.read_bytes())
+
+
+def _load_dataset(name: str, split: str, config: DatasetConfig) -> LoadedDataset:
+    import datasets
+
+    kwargs = {**config.hf_kwargs, **({"trust_remote_code": False} if config.safe_load else {})}
+    if kwargs.get("streaming"):
+        raise PadlessError("Remove `hf_kwargs.streaming`: an order needs a known length. Stream MDS with `remote`.")
+    try:
+        return LoadedDataset(f"{name}:{split}", datasets.load_dataset(name, split=split, **kwargs))
+    except Exception as error:
+        raise PadlessError(f"`datasets` cannot load split `{split}` of {name}: {error.__cause__ or error}") from error

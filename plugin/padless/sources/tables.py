@@ -1,0 +1,109 @@
+"""CSV and TSV. Every cell stays text."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, TextIO
+
+from padless.config.dataset import DatasetConfig
+from padless.errors import BadRow, PadlessError
+from padless.sources import rows
+from padless.sources.rows import Block, Fields, Row
+
+
+def plain_name(header: str) -> str:
+    return "_".join(header.casefold().split())
+
+
+class Cells(dict[str, Any]):
+    """A row whose columns answer to their names in any letter case and spacing."""
+
+    def key_for(self, name: Any) -> Any:
+        if super().__contains__(name) or not isinstance(name, str):
+            return name
+        return next((key for key in self if plain_name(key) == plain_name(name)), name)
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(self.key_for(name))
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self.key_for(name))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(self.key_for(name), value)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self.key_for(name), default)
+
+
+def read_table(file: TextIO, config: DatasetConfig, usual_delimiter: str) -> Iterator[Block]:
+    csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_CHARACTERS))
+    lines = iter(partial(file.readline, rows.MAX_ROW_CHARACTERS + 1), "")
+    delimiter, skipped = config.delimiter, 0
+    for first in lines:
+        if declared := re.fullmatch(r"sep=(.)\n", first):  # Excel's own way to name the delimiter.
+            delimiter = delimiter or declared[1]
+        elif first.strip(" \t\n,;"):
+            break
+        skipped += 1
+    else:
+        return
+    try:
+        rows.check_decoded(first, config.encoding)
+    except BadRow as fault:
+        raise PadlessError(f"{file.name}, row {skipped + 1}: {fault}") from None
+    unquoted = re.sub(r'"[^"]*"', "", first)
+    delimiter = delimiter or max(usual_delimiter + ",;\t|", key=unquoted.count)
+
+    records = _records(itertools.chain([first], lines), delimiter, skipped, file.name)
+    header = _header(*next(records, (0, [])), file.name)
+    waiting: list[tuple[int, list[str]]] = []
+    size = 0
+    for record in records:
+        waiting.append(record)
+        size += sum(map(len, record[1]))
+        if size >= rows.BLOCK_SIZE:
+            yield Block(size, partial(_parse_records, waiting, header, config.encoding))
+            waiting, size = [], 0
+    yield Block(size, partial(_parse_records, waiting, header, config.encoding))
+
+
+def _records(lines: Iterator[str], delimiter: str, skipped: int, name: str) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each record that is not blank, with the line on which it begins."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    row = skipped + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield row, cells
+            row = skipped + reader.line_num + 1
+    except csv.Error as error:
+        quotes = f"A quote is out of place or never closed ({error}). Quote the whole cell, and double those within."
+        raise PadlessError(f"{name}, row {row}: {rows.TOO_LARGE if 'limit' in str(error) else quotes}") from None
+
+
+def _header(row: int, cells: list[str], name: str) -> list[str]:
+    header = [cell.strip().strip('"') for cell in cells]
+    seen = set()
+    for column in filter(None, header):
+        if plain_name(column) in seen:
+            raise PadlessError(f"{name}, row {row}: The header has two columns named `{column}`. Rename one.")
+        seen.add(plain_name(column))
+    return header
+
+
+def _parse_records(records: list[tuple[int, list[str]]], header: list[str], encoding: str) -> list[Row]:
+    return [(row, rows.attempt(_parse_record, cells, header, encoding)) for row, cells in records]
+
+
+def _parse_record(cells: list[str], header: list[str], encoding: str) -> Fields:
+    rows.check_decoded("".join(cells), encoding)
+    columns = max((place for place, name in enumerate(header, 1) if name), default=0)
+    if len(cells) < columns or any(cell.strip() for cell in cells[columns:]):
+        raise BadRow(
+            f"The row has {len(cells)} cells, but the header names {columns} columns. Put quotes around a cell "
+            "that holds the delimiter or a line break, and check `delimiter`."
+        )
+    return Cells((name, cell) for name, cell in zip(header, cells, strict=False) if name)
