@@ -17,6 +17,7 @@ from padless.errors import PadlessError
 
 # A file this young may be edited again without its times changing.
 _SETTLED_NS = 2_000_000_000
+_WORTH_REMEMBERING = 1 << 20
 
 
 @contextlib.contextmanager
@@ -60,20 +61,22 @@ def digest(value: Any) -> str:
 
 def digest_files(paths: Sequence[Path], cache: Path) -> str:
     """A digest of what the files hold, remembered for as long as they are untouched."""
+    if sum(path.stat().st_size for path in paths) < _WORTH_REMEMBERING:
+        return digest([digest_file(path) for path in paths])
     stats = [path.stat() for path in paths]
     marks = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
     memo = cache / "digests" / digest([[str(path.resolve()) for path in paths], marks])
     if memo.exists():
         return json.loads(memo.read_text())
     if any(time.time_ns() - stat.st_ctime_ns < _SETTLED_NS for stat in stats):
-        return digest([_digest_file(path) for path in paths])
+        return digest([digest_file(path) for path in paths])
     with explain_cache_errors(cache), FileLock(f"{memo}.lock"):
         if not memo.exists():
-            write_json(memo, digest([_digest_file(path) for path in paths]))
+            write_json(memo, digest([digest_file(path) for path in paths]))
     return json.loads(memo.read_text())
 
 
-def _digest_file(path: Path) -> str:
+def digest_file(path: Path) -> str:
     hasher = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:

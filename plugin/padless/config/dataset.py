@@ -29,7 +29,7 @@ class LocationKeys(Keys):
 
 
 class StreamingKeys(Keys):
-    """Keys that go to `StreamingDataset`, which holds their defaults and checks their values."""
+    """Keys that go to Streaming."""
 
     download_retry: int | None = None
     download_timeout: float | None = None
@@ -38,15 +38,36 @@ class StreamingKeys(Keys):
     epoch_size: int | str | None = None
     predownload: int | None = None
     cache_limit: int | str | None = None
-    sampling_method: str | None = None
-    sampling_granularity: int | None = None
-    partition_algo: str | None = None
-    num_canonical_nodes: int | None = None
-    shuffle_algo: str | None = None
-    shuffle_block_size: int | None = None
-    batching_method: Literal["random", "stratified", "per_stream"] | None = None
-    stream_name: str | None = None
-    stream_config: dict[str, Any] | None = None
+    sampling_method: Literal["balanced", "fixed"] = "balanced"
+    sampling_granularity: int = Field(1, ge=1)
+    partition_algo: Literal["relaxed", "orig"] = "relaxed"
+    num_canonical_nodes: int = Field(
+        1, ge=1
+    )  # Streaming's default is the number of nodes, which would tie the order to it.
+    shuffle_algo: Literal["py1e", "py1br", "py1s", "py2s", "naive"] = "py1e"
+    shuffle_block_size: int | None = Field(None, ge=1)
+    batching_method: Literal["random", "stratified", "per_stream"] = "random"
+
+
+class StreamKeys(Keys):
+    """One of `streams`."""
+
+    remote: str | None = None
+    local: str | None = None
+    split: str | None = None
+    proportion: float | None = Field(None, ge=0)
+    repeat: float | None = Field(None, ge=0)
+    choose: int | None = Field(None, ge=0)
+    download_retry: int | None = None
+    download_timeout: float | None = None
+    validate_hash: str | None = None
+    keep_zip: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_a_place(self) -> "StreamKeys":
+        if not (self.remote or self.local):
+            raise ValueError("give `remote`, `local` or both.")
+        return self
 
 
 class OrderKeys(Keys):
@@ -73,6 +94,16 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     @property
     def is_streamed(self) -> bool:
         return bool(self.remote or self.local or self.streams)
+
+    def stream_keys(self, where: str = "dataset") -> dict[str, StreamKeys]:
+        """Each stream by name, with the data set's own keys as its defaults."""
+        shared = self.model_dump(include=set(StreamKeys.model_fields), exclude_none=True)
+        return {
+            name: StreamKeys.parse(
+                {**shared, **{k: v for k, v in own.items() if v is not None}}, f"{where}.streams.{name}"
+            )
+            for name, own in (self.streams or {"data": {}}).items()
+        }
 
     @property
     def cache(self) -> Path:

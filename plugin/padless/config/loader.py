@@ -8,7 +8,7 @@ from pydantic import Field
 from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, TextConfig
 from padless.config.keys import Keys, as_dict
 from padless.config.stock import translate_stock_keys
-from padless.errors import PadlessError
+from padless.errors import PadlessError, notice
 
 
 class LoaderKeys(Keys):
@@ -84,6 +84,7 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
     sources = _parse_sources(kind, dataset_values, f"{where}.dataset.sources") if dataset.sources else []
     config = LoaderConfig(keys, dataset, sources or [Source(ShareKeys.parse({"name": "data"}, where), dataset)])
 
+    streams = dataset.stream_keys(f"{where}.dataset") if dataset.is_streamed else {}
     if keys.collator == "padded" and dataset.packing:
         raise PadlessError(
             f"In `{where}`: `collator: padded` cannot serve `packing: true`, since packed examples would attend to "
@@ -94,6 +95,8 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
         raise PadlessError(f"In `{where}`: `{key}` needs `collator: padded`. Only causal models read a flat row.")
     if keys.evaluation and any(source.share.weight or source.share.repeat for source in config.sources):
         raise PadlessError(f"In `{where}`: evaluation scores each row once, so remove `weight` and `repeat`.")
+    if keys.evaluation and any(stream.given("proportion", "repeat") for stream in streams.values()):
+        notice("Evaluation scores no row twice, so a stream's `proportion` or `repeat` can only leave rows out.")
     return config
 
 

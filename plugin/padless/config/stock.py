@@ -10,6 +10,8 @@ NO_EFFECT = {"pad_to_longest", "allow_pad_trimming", "max_leftover_bins_to_keep"
 REFUSED: dict[str, tuple[Any, str]] = {
     "allow_unsafe_types": (False, "padless never unpickles data. Write the shards without `pkl` columns."),
     "seq_parallel_replication": (1, "sequence parallelism is not supported, here or in Foundry."),
+    "stream_name": ("stream", "the order is made from plain MDS indexes, which another stream class may not have."),
+    "stream_config": ({}, "it configures another stream class, which is not supported."),
     "batch_size": (None, "the batch size comes from `global_train_batch_size` or `device_eval_batch_size`."),
     "dataset_name": (None, "name the data set with `hf_name`."),
     "mapping_fn": (None, "padless does the tokenising. Reshape rows with `preprocessing_fn`."),

@@ -98,7 +98,9 @@ def _text(content: Any, role: str, where: str) -> str:
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str) and str(part.get("type", "text")).endswith("text")
+    return (
+        isinstance(part, dict) and isinstance(part.get("text"), str) and str(part.get("type", "text")).endswith("text")
+    )
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

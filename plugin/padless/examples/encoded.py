@@ -74,4 +74,6 @@ def join(parts: Sequence[Encoded]) -> Encoded:
     masks = [part.mask for part in parts if part.mask is not None]
     if tokens:
         records["offset"] += np.repeat(bounds_of([len(each) for each in tokens])[:-1], [len(p.records) for p in parts])
-    return Encoded(records, np.concatenate(tokens) if tokens else None, np.concatenate(masks) if masks else None, account)
+    return Encoded(
+        records, np.concatenate(tokens) if tokens else None, np.concatenate(masks) if masks else None, account
+    )

@@ -16,7 +16,7 @@ from padless.examples.chat_template import ChatTemplate
 from padless.examples.conversations import Conversation
 from padless.examples.encoded import Account, Encoded, make_records
 from padless.examples.encoder import Encoder
-from padless.examples.layouts import Labelled, Layouts, Pair, Turns
+from padless.examples.layouts import Labelled, Layout, Layouts, Pair, Turns
 from padless.examples.reply_spans import ReplyFinder, Span
 from padless.examples.templates import text_of
 from padless.examples.tokenizer import Tokenizer, check_text
@@ -30,13 +30,13 @@ class Example(NamedTuple):
     unused_replies: int = 0  # Left out by `target_responses: last`.
 
 
-class _Chat(NamedTuple):
+class Chat(NamedTuple):
     text: str
     replies: list[Span]
     weights: list[bool]
 
 
-Draft = Pair | _Chat | Turns | Labelled
+Draft = Pair | Chat | Turns | Labelled
 
 
 def shorten_field(fields: Fields, name: str, fits: Callable[[Fields], bool]) -> Fields:
@@ -63,7 +63,7 @@ class FinetuningEncoder(Encoder):
         self._trained_prompt = {"none": np.inf, "all": 1}.get(policy) or int(policy.removeprefix("length>="))
 
     @cached_property
-    def _finder(self) -> ReplyFinder:
+    def finder(self) -> ReplyFinder:
         original = self.tokenizer.original
         return ReplyFinder(self.chat_template, {*original.get_added_vocab(), *original.all_special_tokens})
 
@@ -83,13 +83,15 @@ class FinetuningEncoder(Encoder):
         """All that can be done for a row before tokenising, which is done in batches."""
         if self.config.truncate_field:
             self._check_truncate_field(fields, self.config.truncate_field)
-        layout = self.layouts.read(fields)
+        return self.render(self.layouts.read(fields))
+
+    def render(self, layout: Layout) -> Draft:
         if not isinstance(layout, Conversation):
             return layout
-        text, replies = self._finder.find(layout)
+        text, replies = self.finder.find(layout)
         if not self.tokenizer.has_offsets:
             return self._in_pieces(check_text(text), replies, layout.weights)
-        return _Chat(check_text(text), replies, layout.weights)
+        return Chat(check_text(text), replies, layout.weights)
 
     @staticmethod
     def _check_truncate_field(fields: Fields, name: str) -> None:
@@ -101,7 +103,7 @@ class FinetuningEncoder(Encoder):
         pairs = [draft for draft in drafts if isinstance(draft, Pair)]
         prompts = iter(self.tokenizer.encode([pair.prompt for pair in pairs]))
         responses = iter(self.tokenizer.encode([pair.response for pair in pairs], is_target=True))
-        texts = [draft.text for draft in drafts if isinstance(draft, _Chat)]
+        texts = [draft.text for draft in drafts if isinstance(draft, Chat)]
         chats = iter(self.tokenizer.encode_with_offsets(texts) if texts else ())
         examples = []
         for draft in drafts:
@@ -109,7 +111,7 @@ class FinetuningEncoder(Encoder):
                 prompt, response = next(prompts), next(responses)
                 has_second_bos = prompt[:1] == response[:1] == [self.tokenizer.bos]
                 examples.append(self._from_turns([(prompt, response[has_second_bos:])]))
-            elif isinstance(draft, _Chat):
+            elif isinstance(draft, Chat):
                 tokens, offsets = next(chats)
                 examples.append(self._targets(tokens, [_overlap(offsets, s) for s in draft.replies], draft.weights))
             elif isinstance(draft, Turns):
@@ -129,14 +131,16 @@ class FinetuningEncoder(Encoder):
         if not all(prompt and response for prompt, response in turns):
             return Example(tokens, [])
         if self.tokenizer.eos not in (None, tokens[-1]):
-            tokens.append(self.tokenizer.eos)  # type: ignore[arg-type]
+            tokens.append(self.tokenizer.eos)
             replies[-1] = replies[-1][0], len(tokens)
         return self._targets(tokens, replies, [True] * len(replies))
 
     def _in_pieces(self, text: str, replies: list[Span], weights: list[bool]) -> Labelled:
         """A Python tokenizer gives no offsets, so the pieces between replies must add up to the whole."""
         edges = [0, *itertools.chain(*replies), len(text)]
-        whole, *pieces = self.tokenizer.encode([text, *(text[a:b] for a, b in itertools.pairwise(edges))], special=False)
+        whole, *pieces = self.tokenizer.encode(
+            [text, *(text[a:b] for a, b in itertools.pairwise(edges))], special=False
+        )
         if whole != list(itertools.chain(*pieces)):
             raise BadRow("A token spans the edge of a reply, and only a fast tokenizer can say which. Use one.")
         ends = bounds_of([len(piece) for piece in pieces]).tolist()

@@ -4,14 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from padless.batches.tally import IGNORED
 from padless.config.dataset import FinetuningConfig
 from padless.errors import BadRow
 from padless.examples.conversations import Conversation, alpaca_turns, read_conversation
 from padless.examples.templates import Template, text_of
 from padless.examples.tokenizer import Tokenizer, check_text
 from padless.sources.rows import Fields
-
-IGNORED = -100
 
 
 class Pair(NamedTuple):
@@ -81,7 +80,9 @@ class Layouts:
             request += "\n\n" + text_of(fields, "input")
         if self._has_chat_template or fields.get("history") or fields.get("system"):
             return read_conversation(alpaca_turns(fields, request), fields, "instruction")
-        return Pair(check_text(f"### Instruction:\n{request}\n\n### Response:\n"), check_text(text_of(fields, "output")))
+        return Pair(
+            check_text(f"### Instruction:\n{request}\n\n### Response:\n"), check_text(text_of(fields, "output"))
+        )
 
     def _ids(self, fields: Fields, name: str, ignored: int | None = None) -> np.ndarray:
         return self._tokenizer.checked_ids(fields.get(name), name, self._config.token_encoding_type, ignored=ignored)

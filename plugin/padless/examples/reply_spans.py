@@ -7,7 +7,6 @@ place of each text, every label must come out, and a reply's span must hold its 
 
 import contextlib
 import functools
-import os
 import re
 from typing import Any
 
@@ -76,7 +75,7 @@ class ReplyFinder:
             return
         closed, opened = (self._template.render(chat[:1], opens_reply=opens) for opens in (False, True))
         # What the template writes for the model to go on from, such as an empty thinking block, is not trained.
-        prompt = opened[opened.rindex(opening) :] if opening in opened[len(os.path.commonprefix([closed, opened])) :] else ""
+        prompt = opened[opened.rindex(opening) :] if opened.count(opening) > closed.count(opening) else ""
         self._endings, self._openings = {ending}, {opening, prompt.rstrip(" ") or opening}
 
     @staticmethod

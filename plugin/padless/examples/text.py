@@ -37,7 +37,9 @@ class TextEncoder(Encoder):
         for key, own in (("eos_token_id", tokenizer.eos), ("bos_token_id", tokenizer.bos)):
             given, override = getattr(config, key), f"override_{key}_mismatch_error"
             if None not in (given, own) and given != own and not getattr(config, override):
-                raise PadlessError(f"`{key}` is {given}, but the tokenizer's is {own}. If you mean it, set `{override}`.")
+                raise PadlessError(
+                    f"`{key}` is {given}, but the tokenizer's is {own}. If you mean it, set `{override}`."
+                )
             if given is not None and given >= tokenizer.size:
                 raise PadlessError(f"`{key}` is {given}, but the tokenizer has only {tokenizer.size} tokens.")
         self._eos = tokenizer.eos if config.eos_token_id is None else config.eos_token_id
@@ -103,7 +105,7 @@ class TextEncoder(Encoder):
                 fate = "truncated" if policy == "truncate" else "dropped"
                 reason = f"{length} tokens are over `max_seq_len` of {limit}"
                 account.note(file, row, fate, length - int(lengths[long]), reason)
-        document, start, length = split_documents(lengths, limit)
+        document, start, sizes = split_documents(lengths, limit)
         account.ledger["examples"] += int(np.count_nonzero(lengths))
         columns = {"offset": bounds[document] + start, "row": rows[document], "start": starts[document] + start}
-        return make_records(account, length=length, trained=length - 1, file=file, **columns)
+        return make_records(account, length=sizes, trained=sizes - 1, file=file, **columns)

@@ -83,6 +83,11 @@ class Tokenizer:
     def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
         return [(each.ids, each.offsets) for each in self._backend.encode_batch(texts, add_special_tokens=False)]
 
+    def decode(self, sequences: list[list[int]]) -> list[str]:
+        if self._backend is None:
+            return self.original.batch_decode(sequences, clean_up_tokenization_spaces=False)
+        return self._backend.decode_batch(sequences, skip_special_tokens=False)
+
     def checked_ids(self, value: Any, field: str, bytes_dtype: str, *, ignored: int | None = None) -> np.ndarray:
         """Token ids that a row brings with it."""
         try:

@@ -27,6 +27,11 @@ class Window(NamedTuple):
     sequences: np.ndarray
     packs: np.ndarray  # The place of each sequence's pack in the epoch. Without packing, a pack is one sequence.
 
+    def search(self, sequences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where these sequences stand in the window, and in which steps."""
+        places = np.flatnonzero(np.isin(self.sequences, sequences))
+        return places, self.first_step + locate(self.bounds, places)[0]
+
 
 def count_steps(packs: int, global_batch_size: int, drop_last: bool) -> int:
     if drop_last and packs < global_batch_size:

@@ -71,7 +71,7 @@ def parse_json_row(text: str, config: DatasetConfig) -> Fields:
     rows.check_decoded(text, config.encoding)
     value = parse_json(text.lstrip("\ufeff"), "The row", "Write one whole object on each line, or one array of them.")
     if not isinstance(value, dict):
-        raise BadRow(f"The row is {json.dumps(value)[:40]}, not an object. Write it as {{\"field\": value}}.")
+        raise BadRow(f'The row is {json.dumps(value)[:40]}, not an object. Write it as {{"field": value}}.')
     return value
 
 

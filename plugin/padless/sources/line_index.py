@@ -3,7 +3,7 @@
 import bisect
 import codecs
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -43,16 +43,24 @@ class LineIndex:
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
-    def number_of(self, file: int, row: int) -> int | None:
-        rows = self._lines[file]["row"]
-        place = bisect.bisect_left(rows, row)
-        return int(self._bounds[file]) + place if place < len(rows) and rows[place] == row else None
+    def numbers_of(self, file: int, first_row: int, last_row: int) -> range:
+        rows, before = self._lines[file]["row"], int(self._bounds[file])
+        return range(before + bisect.bisect_left(rows, first_row), before + bisect.bisect_right(rows, last_row))
+
+    def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        files, rows = locate(self._bounds, numbers)
+        for file in np.unique(files).tolist():
+            rows[files == file] = self._lines[file]["row"][rows[files == file]]
+        return files, rows
 
     def fetch(self, numbers: np.ndarray) -> list[tuple[int, Row]]:
         files, places = locate(self._bounds, numbers)
         return [(file, self._read(file, place)) for file, place in zip(files.tolist(), places.tolist(), strict=True)]
 
-    def expect(self, numbers: np.ndarray) -> None:
+    def use_cache(self, role: str) -> None:
+        """Local files need none."""
+
+    def expect(self, upcoming: Callable[[], np.ndarray]) -> None:
         """Local files need no notice."""
 
     def _read(self, index: int, place: int) -> Row:

@@ -25,6 +25,7 @@ _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e)(\.md|\.txt)?$", re.IGNOREC
 
 
 def locate(config: DatasetConfig) -> list[Input]:
+    config = config.model_copy(update={"preprocessing_fn": None})  # Blocks are pickled, and it may not allow that.
     inputs = _from_hf_name(config.hf_name, config) if config.hf_name else _from_paths(config.path, config)
     seen = set()
     for each in inputs:
@@ -81,7 +82,9 @@ def _from_folder(folder: Path, config: DatasetConfig) -> list[Input]:
     if is_mds_folder(folder):
         return [MdsFolder(None, str(folder), is_hashed=True)]
     if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
-        files = [folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+        files = [
+            folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]
+        ]
     else:
         files = _files_of_split(folder, config.split) if config.split else _data_files_in(folder, config)
     if not files:

@@ -1,0 +1,159 @@
+"""Sequences to tensors."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import xxhash
+
+from padless.batches.tally import IGNORED
+from padless.config.loader import LoaderConfig
+from padless.errors import PadlessError
+from padless.examples.encoded import Seq
+from padless.extensions import choose
+from padless.plan.permutation import derive_key, scramble
+from padless.plan.ranges import bounds_of
+
+Batch = dict[str, Any]
+
+# Stands in where a rank has no sequence, since all ranks must run the model the same number of times.
+_FILLER = Seq(np.zeros(2, np.int64), np.array([False, True]))
+
+
+class Collator(Protocol):
+    is_flat: bool
+
+    def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
+        """The batch, and the number of targets in each sequence."""
+
+
+def flat_bounds(lengths: list[int]) -> Batch:
+    bounds = torch.from_numpy(bounds_of(lengths).astype(np.int32))
+    return {
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds,
+        "max_length_q": max(lengths),
+        "max_length_k": max(lengths),
+    }
+
+
+class PaddingFree:
+    is_flat = True
+
+    def __init__(self, config: LoaderConfig, tokenizer: Any) -> None:
+        self._positions = np.arange(config.dataset.max_seq_len)
+
+    def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
+        pieces, masks = zip(*sequences, strict=True)
+        lengths = list(map(len, pieces))
+        tokens = np.concatenate(pieces, dtype=np.int64, casting="unsafe")[None]
+        positions = np.concatenate([self._positions[:length] for length in lengths])[None]
+        if masks[0] is None:
+            is_trained, targets = positions > 0, [length - 1 for length in lengths]
+        else:
+            is_trained, targets = np.concatenate(masks), [int(np.count_nonzero(mask)) for mask in masks]
+        batch = flat_bounds(lengths)
+        batch["input_ids"], batch["position_ids"] = torch.from_numpy(tokens), torch.from_numpy(positions)
+        batch["labels"] = torch.from_numpy(np.where(is_trained, tokens, IGNORED))
+        return batch, targets
+
+
+class Padded:
+    """A row for each sequence. What is padding follows from lengths, never from ids, since pad may be EOS."""
+
+    is_flat = False
+
+    def __init__(self, config: LoaderConfig, tokenizer: Any) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        self._pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
+        self._is_left = tokenizer.padding_side == "left" and not config.mlm_probability
+        self._special = np.array(tokenizer.all_special_ids)
+        if config.mlm_probability and tokenizer.mask_token_id is None:
+            raise PadlessError("`mlm_probability` needs a tokenizer with a mask token. Use the model's own.")
+
+    def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
+        if self._config.is_encoder_decoder:
+            batch = self._encoder_decoder(sequences)
+        elif self._config.mlm_probability:
+            inputs, labels = zip(*(self._masked(each.tokens, epoch) for each in sequences), strict=True)
+            batch = self._inputs(inputs, labels)
+        else:
+            labels = tuple(np.where(each.trained(), each.tokens.astype(np.int64), IGNORED) for each in sequences)
+            batch = self._inputs([each.tokens for each in sequences], labels)
+            batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+            batch["sequence_id"] = batch["attention_mask"] - 1  # MPT needs it under `attn_uses_sequence_id`.
+        return batch, (batch["labels"] != IGNORED).sum(1).tolist()
+
+    def _inputs(self, tokens: Any, labels: Any) -> Batch:
+        return {
+            "input_ids": _rows(tokens, self._pad, self._is_left),
+            "attention_mask": _rows([np.ones(len(each)) for each in tokens], 0, self._is_left),
+            "labels": _rows(labels, IGNORED, self._is_left and not self._config.is_encoder_decoder),
+        }
+
+    def _encoder_decoder(self, sequences: list[Seq]) -> Batch:
+        targets = [each.tokens[each.trained()].astype(np.int64) for each in sequences]
+        batch = self._inputs([each.tokens[~each.trained()] for each in sequences], targets)
+        # As in Foundry, the decoder starts from the pad token.
+        batch["decoder_input_ids"] = _rows([np.append(self._pad, each[:-1]) for each in targets], self._pad, False)
+        batch["decoder_attention_mask"] = (batch["labels"] != IGNORED).long()
+        return batch
+
+    def _masked(self, tokens: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """BERT's recipe. The draws follow from seed, epoch and tokens, so a resumed run masks as the unbroken one."""
+        tokens = tokens.astype(np.int64)
+        key = derive_key("mask", self._config.seed, epoch, xxhash.xxh3_64_hexdigest(tokens.tobytes()))
+        draws = scramble(np.arange(3 * len(tokens), dtype=np.uint64) + key).reshape(3, -1) / 2.0**64
+        chance = draws[0] + np.isin(tokens, self._special)
+        is_chosen = (chance < (self._config.mlm_probability or 0)) | (chance == chance.min())
+        other = np.where(draws[1] < 0.9, (draws[2] * len(self._tokenizer)).astype(np.int64), tokens)
+        hidden = np.where(draws[1] < 0.8, self._tokenizer.mask_token_id, other)
+        return np.where(is_chosen, hidden, tokens), np.where(is_chosen, tokens, IGNORED)
+
+
+def _rows(rows: Any, fill: int, is_left: bool) -> torch.Tensor:
+    table = np.full((len(rows), max(map(len, rows))), fill, np.int64)
+    for line, row in zip(table, rows, strict=True):
+        line[slice(len(line) - len(row), None) if is_left else slice(len(row))] = row
+    return torch.from_numpy(table)
+
+
+class Plugged:
+    """Another package's collator, which takes examples as transformers' collators do."""
+
+    def __init__(self, factory: Callable[[Any], Callable[..., Any]], config: LoaderConfig, tokenizer: Any) -> None:
+        self._collate, self._name = factory(tokenizer), config.keys.collator
+        self._is_causal = not (config.is_encoder_decoder or config.mlm_probability)
+        self.is_flat = len(self._batch([_FILLER, _FILLER])["input_ids"]) == 1
+
+    def _batch(self, sequences: list[Seq]) -> Batch:
+        ids = [each.tokens.astype(np.int64) for each in sequences]
+        labels = [np.where(each.trained(), tokens, IGNORED) for each, tokens in zip(sequences, ids, strict=True)]
+        return dict(
+            self._collate([{"input_ids": a.tolist(), "labels": b.tolist()} for a, b in zip(ids, labels, strict=True)])
+        )
+
+    def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
+        batch, lengths = self._batch(sequences), [len(each.tokens) for each in sequences]
+        is_target = (batch["labels"] != IGNORED).numpy()
+        if not self.is_flat:
+            return batch, is_target[:, int(self._is_causal) :].sum(1).tolist()
+        starts = bounds_of(lengths)[:-1]
+        if is_target.shape != (1, sum(lengths)) or is_target[0, starts].any():
+            raise PadlessError(
+                f"The collator `{self._name}` must lay sequences end to end, with -100 on each first label."
+            )
+        return {**batch, **flat_bounds(lengths)}, np.add.reduceat(is_target[0], starts, dtype=np.int64).tolist()
+
+
+def collator_factory(name: str) -> Callable[[LoaderConfig, Any], Collator]:
+    built_in = {"padding_free": PaddingFree, "padded": Padded}
+    chosen = choose("collator", name, built_in)
+    return chosen if name in built_in else partial(Plugged, chosen)
+
+
+def filler(collator: Collator) -> Batch:
+    batch, _ = collator([_FILLER], 0)
+    return {**batch, "labels": torch.full_like(batch["labels"], IGNORED)}

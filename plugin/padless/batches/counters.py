@@ -1,0 +1,33 @@
+"""Counting a batch's samples and tokens for Composer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from padless.batches.tally import TALLY
+from padless.extensions import choose
+
+
+def _non_padding(batch: Mapping[str, Any]) -> int:
+    return sum(batch[TALLY].lengths)
+
+
+def _all(batch: Mapping[str, Any]) -> int:
+    return sum(batch[key].numel() for key in ("input_ids", "decoder_input_ids") if key in batch)
+
+
+def count_samples(batch: Mapping[str, Any]) -> int:
+    return len(batch[TALLY].lengths)
+
+
+def token_counter(name: str) -> Callable[[Mapping[str, Any]], dict[str, int]]:
+    """Only the total is the user's to choose. The other count weighs the loss, so it is always the true one."""
+    total = choose("token_counter", name, {"non_padding": _non_padding, "all": _all})
+
+    def count_tokens(batch: Mapping[str, Any]) -> dict[str, int]:
+        tally = batch[TALLY]
+        return {
+            "total": int(total(batch)) if tally.lengths else 0,
+            "loss_generating": sum(tally.targets) + tally.stand_in_targets,
+        }
+
+    return count_tokens

@@ -1,0 +1,159 @@
+"""Rows to prompts and references, by the readers and templates of training."""
+
+import copy
+from typing import Any, NamedTuple
+
+from padless.config.evaluation import SetConfig
+from padless.errors import BadRow, PadlessError, notice
+from padless.examples.conversations import Conversation
+from padless.examples.encoded import Account
+from padless.examples.finetuning import FinetuningEncoder, shorten_field
+from padless.examples.layouts import Pair
+from padless.examples.templates import as_written, field_of
+from padless.examples.tokenizer import Tokenizer, check_text
+from padless.sources.locate import locate
+from padless.sources.rows import Fields
+from padless.sources.streams import StreamRows
+
+_CONTENT_FIELDS = ("messages", "conversations", "prompt", "response", "completion")
+
+
+class Question(NamedTuple):
+    prompt: str
+    prompt_tokens: list[int]
+    response_tokens: list[int]  # For `loss`: the first reference as training would have it.
+    references: list[str]
+    is_truncated: bool = False
+    file: str = ""
+    row: int = 0
+    metadata: Fields | None = None
+
+
+class QuestionReader:
+    def __init__(self, config: SetConfig, tokenizer: Tokenizer, max_new_tokens: int | None) -> None:
+        """Without `max_new_tokens`, room is left for the response itself."""
+        self._config, self._tokenizer, self._max_new_tokens = config, tokenizer, max_new_tokens
+        self._encoder = FinetuningEncoder(config.model_copy(update={"target_prompts": "none"}), tokenizer)
+        if max_new_tokens and config.decoder_only_format and config.max_seq_len - max_new_tokens < 2:
+            raise PadlessError(
+                f"`max_new_tokens: {max_new_tokens}` leaves no room for a prompt in `max_seq_len` of "
+                f"{config.max_seq_len}. Lower the first, or raise the second."
+            )
+
+    def read(self) -> list[Question]:
+        config, account, questions = self._config, Account(), []
+        inputs = StreamRows(config).inputs if config.is_streamed else locate(config)
+        for file, source in enumerate(inputs):
+            for row, fields in (row for block in source.blocks() for row in block.rows()):
+                try:
+                    if isinstance(fields, BadRow):
+                        raise fields
+                    question = self._fitted(self._encoder.preprocessing(copy.deepcopy(fields)))
+                    questions.append(question._replace(file=source.name, row=row, metadata=self._metadata(fields)))
+                except BadRow as fault:
+                    self._encoder.refuse(fault, row, file, source.name, account)
+        if account.notes:
+            first = account.notes[0]
+            notice(
+                f"The set `{config.name}` skips {len(account.notes)} bad rows. Row {first['row']}: {first['reason']}"
+            )
+        if not questions:
+            raise PadlessError(f"There are no rows to evaluate in {inputs[0].name}.")
+        return questions
+
+    def _metadata(self, fields: Fields) -> Fields:
+        config, key_for = self._config, getattr(fields, "key_for", str)
+        if config.group_by:
+            field_of(fields, config.group_by)
+        used = [config.reference_field] if config.reference_field else []
+        if not config.prompt_template:
+            used += _CONTENT_FIELDS[: 3 if config.reference_field else None]
+        left_out = {key_for(name) for name in used if name != config.group_by}
+        return type(fields)({name: value for name, value in fields.items() if name not in left_out})
+
+    def _fitted(self, fields: Fields) -> Question:
+        config, whole = self._config, self._question(fields)
+        kept_free = self._max_new_tokens or min(len(whole.response_tokens), config.max_seq_len // 2)
+        room = config.max_seq_len - (kept_free if config.decoder_only_format else 0)
+        if self._max_new_tokens is None and len(whole.prompt_tokens) + len(whole.response_tokens) <= config.max_seq_len:
+            return whole
+        if len(whole.prompt_tokens) <= room:
+            return whole
+        question = whole
+        if config.truncate_field:
+            shorter = shorten_field(
+                fields, config.truncate_field, lambda f: len(self._question(f).prompt_tokens) <= room
+            )
+            question = self._question(shorter)._replace(references=whole.references)
+        if len(tokens := question.prompt_tokens) > room:
+            if config.overlong == "error":
+                raise BadRow(f"The prompt has {len(tokens)} tokens, and there is room for {room}. Raise `max_seq_len`.")
+            # Training would drop the row, but every row gets a score. The end of a prompt is what asks for the answer.
+            head = tokens[: tokens[0] == self._tokenizer.bos]
+            tail = tokens[len(tokens) - room + len(head) :]
+            text = self._tokenizer.original.decode(tail, clean_up_tokenization_spaces=False)
+            question = question._replace(prompt=text, prompt_tokens=head + tail)
+        return question._replace(is_truncated=True)
+
+    def _question(self, fields: Fields) -> Question:
+        name = self._config.reference_field
+        references = _references(field_of(fields, name), name) if name else None
+        layout = self._encoder.layouts.read(fields) if references is None else self._with_reference(fields, references)
+        if isinstance(layout, Pair):
+            question = self._from_pair(layout)
+        elif isinstance(layout, Conversation):
+            question = self._from_chat(layout)
+        else:
+            raise BadRow("The row holds tokens, and a reference must be the original text. Evaluate on the raw rows.")
+        if not question.prompt_tokens:
+            raise BadRow("The prompt is empty, so there is nothing to answer. Give it text.")
+        return question if references is None else question._replace(references=references)
+
+    def _with_reference(self, fields: Fields, references: list[str]) -> Any:
+        layouts, first = self._encoder.layouts, next((each for each in references if each.strip()), "")
+        if layouts.prompt or isinstance(fields.get("prompt"), str):
+            template = layouts.response
+            if template and len(template.fields) == 1:
+                first = template.fill({template.fields[0]: first})
+            elif template:
+                first = template.fill(fields)
+            return Pair(layouts.prompt_of(fields), check_text(first))
+        reply = {"role": "assistant", "content": first or "?"}
+        chat = next((key for key in _CONTENT_FIELDS if isinstance(fields.get(key), list)), None)
+        if chat is None:
+            return layouts.read(fields if "output" in fields else {**fields, "output": first})
+        conversation = layouts.read({**fields, "messages": [*fields[chat], reply]})
+        assert isinstance(conversation, Conversation)
+        if len(conversation.messages) > 1 and conversation.messages[-2]["role"] == "assistant":
+            del conversation.messages[-2], conversation.weights[-2]
+        return conversation
+
+    def _from_pair(self, pair: Pair) -> Question:
+        prompt = self._tokenizer.encode([pair.prompt])[0]
+        return Question(pair.prompt, prompt, self._encoder.tokenise([pair])[0].tokens[len(prompt) :], [pair.response])
+
+    def _from_chat(self, chat: Conversation) -> Question:
+        messages = chat.messages[: chat.replies[-1] + 1]
+        chat = Conversation(messages, chat.tools, [False] * (len(chat.weights) - 1) + [True])
+        text, spans = self._encoder.finder.find(chat)
+        start, end = spans[-1]
+        prompt = self._tokenizer.encode([check_text(text[:start])], special=False)[0]
+        example = self._encoder.tokenise([self._encoder.render(chat)])[0]
+        response = example.tokens[slice(*example.trained[-1])]
+        reference = messages[-1]["content"]
+        if messages[-1].get("tool_calls"):  # A call is text only as the template writes it.
+            ending = self._tokenizer.original.decode(response[-1:])
+            reference = text[start:end].removesuffix(ending)
+        return Question(text[:start], prompt, response, [reference])
+
+
+def _references(value: Any, name: str) -> list[str]:
+    if isinstance(value, dict) and "text" in value:  # SQuAD's layout.
+        value = value["text"]
+    values = [
+        each["text"] if isinstance(each, dict) and "text" in each else each
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    if any(isinstance(each, list | dict) for each in values):
+        raise BadRow(f"The field `{name}` must hold a text, or a list of texts.")
+    return [as_written(each, name) for each in values]

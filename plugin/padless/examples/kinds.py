@@ -1,0 +1,14 @@
+"""The encoder for each kind of data set."""
+
+from padless.config.dataset import DatasetConfig, FinetuningConfig, TextConfig
+from padless.examples.encoder import Encoder
+from padless.examples.finetuning import FinetuningEncoder
+from padless.examples.text import TextEncoder
+from padless.examples.tokenizer import Tokenizer
+
+
+def encoder_for(config: DatasetConfig, tokenizer: Tokenizer) -> Encoder:
+    if isinstance(config, FinetuningConfig):
+        return FinetuningEncoder(config, tokenizer)
+    assert isinstance(config, TextConfig)
+    return TextEncoder(config, tokenizer)

@@ -1,0 +1,214 @@
+"""Data that is tokenised as it is read: `lazy: true` files, and streams. A step is a number of rows."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any, Protocol
+
+import numpy as np
+
+from padless.config.loader import LoaderConfig
+from padless.disk import digest
+from padless.errors import PadlessError
+from padless.examples.encoded import Account
+from padless.examples.kinds import encoder_for
+from padless.examples.tokenizer import Tokenizer
+from padless.feeds.feed import Feed, Item, Rows, Share
+from padless.plan.order import Window, count_steps, shuffled
+from padless.plan.ranges import bounds_of, expand
+from padless.sources.rows import Input, Row
+from padless.store.prepare import Preparation
+from padless.store.reader import Store
+
+_WINDOW_PLACES = 1 << 14
+_ROWS_TO_TRY = 1000
+
+
+class RowReader(Protocol):
+    """Rows, numbered from 0 through all the inputs."""
+
+    digest: str
+
+    @property
+    def inputs(self) -> Sequence[Input]: ...
+
+    def __len__(self) -> int: ...
+
+    def numbers_of(self, file: int, first_row: int, last_row: int) -> range: ...
+
+    def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The input and the row of each."""
+
+    def use_cache(self, role: str) -> None: ...
+
+    def fetch(self, numbers: np.ndarray) -> list[tuple[int, Row]]: ...
+
+    def expect(self, upcoming: Callable[[], np.ndarray]) -> None:
+        """Get ready for rows that will soon be fetched."""
+
+
+class Order(Protocol):
+    """What stands at each place of an epoch."""
+
+    lanes: int  # Places this far apart hold neighbours in the data, so they go to the same node.
+
+    def __len__(self) -> int: ...
+
+    def at(self, places: np.ndarray, epoch: int) -> np.ndarray: ...
+
+    def fingerprint(self) -> dict[str, Any]: ...
+
+
+class ComputedOrder:
+    lanes = 1
+
+    def __init__(self, size: int, config: LoaderConfig) -> None:
+        self._size, self._config = size, config
+
+    def __len__(self) -> int:
+        return self._size
+
+    def at(self, places: np.ndarray, epoch: int) -> np.ndarray:
+        return shuffled(places, self._size, self._config.seed, epoch) if self._config.dataset.shuffle else places
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {}
+
+
+class LazyFeed(Feed):
+    def __init__(self, config: LoaderConfig, tokenizer: Tokenizer, global_batch_size: int, reader: RowReader) -> None:
+        super().__init__(config, tokenizer, global_batch_size)
+        self._reader, self._encoder = reader, encoder_for(config.dataset, tokenizer)
+        dataset = config.dataset
+        self.source_names = list(dataset.streams or ["data"])
+        self.inputs = [[each] for each in reader.inputs] if dataset.is_streamed else [reader.inputs]
+        self._files = [(source, each) for source, inputs in enumerate(self.inputs) for each in inputs]
+
+    def follow(self, order: Order) -> None:
+        self._order = order
+        self.steps_per_epoch = count_steps(len(order), self.global_batch_size, self.config.drop_last)
+
+    def start(self) -> None:
+        """Also shows a wrong field, or data with nothing to train on, before the model loads."""
+        self._reader.use_cache("evaluation" if self.config.keys.evaluation else "training")
+        account = Account()
+        places = np.arange(min(_ROWS_TO_TRY, len(self._order)))
+        if not any(self._read(places[at : at + 1], 0, account) for at in range(len(places))):
+            cause = f" One was {account.notes[0]['fate']}: {account.notes[0]['reason']}." if account.notes else ""
+            raise PadlessError(
+                f"The first {len(places)} rows of {self._files[0][1].name} give nothing to train on.{cause}"
+            )
+
+    def _places(self, step: int, steps: int = 1) -> np.ndarray:
+        end = min(step + steps, self.steps_per_epoch) * self.global_batch_size
+        return np.arange(step * self.global_batch_size, min(end, len(self._order)))
+
+    def _own_places(self, step: int, rank: int, ranks: int) -> np.ndarray:
+        places = self._places(step)
+        return np.sort(np.array_split(places[np.argsort(places % self._order.lanes, kind="stable")], ranks)[rank])
+
+    def _row_numbers(self, places: np.ndarray, epoch: int) -> np.ndarray:
+        return self._order.at(places, epoch)
+
+    def _upcoming(self, epoch: int, step: int, rank: int, ranks: int) -> np.ndarray:
+        batch_size = max(1, self.global_batch_size // ranks)
+        ahead = (self.config.dataset.predownload or 8 * batch_size) // batch_size
+        steps = range(step + 1, min(step + 1 + ahead, self.steps_per_epoch))
+        places = np.concatenate([np.empty(0, np.int64), *(self._own_places(each, rank, ranks) for each in steps)])
+        return self._row_numbers(places, epoch)
+
+    def _encode(self, numbers: np.ndarray, account: Account) -> list[list[Item]]:
+        """The sequences of each row."""
+        rows = self._reader.fetch(numbers)
+        found: dict[tuple[int, int], list[Item]] = {(file, row[0]): [] for file, row in rows}
+        distinct = sorted({(file, row[0]): (file, row) for file, row in rows}.values(), key=itemgetter(0))
+        for file, own in itertools.groupby(distinct, itemgetter(0)):
+            source, where = self._files[file]
+            encoded = self._encoder.encode([row for _, row in own], file, where.name)
+            account.ledger.update(encoded.account.ledger)
+            account.notes += encoded.account.notes
+            for (row, start), sequence in zip(
+                encoded.records[["row", "start"]].tolist(), encoded.sequences(), strict=True
+            ):
+                found[file, row].append(Item(source, where, row, start, 0, sequence))
+        return [found[file, row[0]] for file, row in rows]
+
+    def _read(self, places: np.ndarray, epoch: int, account: Account) -> list[Item]:
+        rows = self._encode(self._row_numbers(places, epoch), account)
+        return [item._replace(pack=place) for place, row in zip(places.tolist(), rows, strict=True) for item in row]
+
+    def share(self, epoch: int, step: int, rank: int, ranks: int) -> Share:
+        account = Account()
+        items = self._read(self._own_places(step, rank, ranks), epoch, account)
+        self._reader.expect(partial(self._upcoming, epoch, step, rank, ranks))
+        ledger: Counter[str] | None = None if self.config.dataset.packing else account.ledger
+        return Share([item.sequence for item in items], [item.source for item in items], ledger=ledger)
+
+    def items(self, epoch: int, step: int) -> list[Item]:
+        return self._read(self._places(step), epoch, Account())
+
+    def _stretches(self) -> Iterator[tuple[int, np.ndarray]]:
+        steps = max(1, _WINDOW_PLACES // self.global_batch_size)
+        return ((first, self._places(first, steps)) for first in range(0, self.steps_per_epoch, steps))
+
+    def find(self, wanted: Sequence[Rows], epoch: int) -> Iterator[tuple[int, Item]]:
+        runs = [self._reader.numbers_of(self._files.index((s, file)), first, last) for s, file, first, last in wanted]
+        numbers = np.fromiter(itertools.chain(*runs), np.int64)
+        for _, places in self._stretches() if len(numbers) else ():
+            for item in self._read(places[np.isin(self._order.at(places, epoch), numbers)], epoch, Account()):
+                yield item.pack // self.global_batch_size, item
+
+    def scan(self) -> Iterator[list[Item]]:
+        for first in range(0, len(self._reader), 1024):
+            rows = self._encode(np.arange(first, min(first + 1024, len(self._reader))), Account())
+            yield list(itertools.chain(*rows))
+
+    @cached_property
+    def _preparations(self) -> list[Preparation]:
+        return [Preparation(inputs, self._encoder, keeps_tokens=False) for inputs in self.inputs]
+
+    def known_stores(self) -> list[Store] | None:
+        return self.prepare() if all(each.is_done() for each in self._preparations) else None
+
+    def prepare(self) -> list[Store]:
+        return [each.open() for each in self._preparations]
+
+    def windows(self, epoch: int) -> Iterator[Window]:
+        for first_step, places in self._stretches():
+            nth, sequences = self._sequence_numbers(self._order.at(places, epoch))
+            edges = np.append(places[:: self.global_batch_size], places[-1] + 1)
+            yield Window(first_step, np.searchsorted(places[nth], edges), sequences, places[nth])
+
+    @cached_property
+    def _row_keys(self) -> np.ndarray:
+        """For each sequence of the stores, one number that sorts as its input and row do."""
+        firsts = bounds_of([len(inputs) for inputs in self.inputs])
+        records = [store.records for store in self.prepare()]
+        return np.concatenate(
+            [
+                ((own["file"].astype(np.int64) + first) << 40) + own["row"]
+                for first, own in zip(firsts, records, strict=False)
+            ]
+        )
+
+    def _sequence_numbers(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sequences that these units of the order hold, each with the index of its unit."""
+        files, rows = self._reader.places(units)
+        first, end = (np.searchsorted(self._row_keys, (files << 40) + rows, side) for side in ("left", "right"))
+        nth, offset = expand(end - first)
+        return nth, first[nth] + offset
+
+    def owners(self, sequences: np.ndarray, packs: np.ndarray, ranks: int) -> np.ndarray:
+        owners = np.zeros(len(packs), np.int64)
+        for rank in range(1, ranks if len(packs) else 0):
+            owners[np.isin(packs, self._own_places(int(packs[0]) // self.global_batch_size, rank, ranks))] = rank
+        return owners
+
+    def _own_fingerprint(self) -> dict[str, Any]:
+        options = self.config.dataset.token_options()
+        for harmless in ("chat_template", "on_bad_row"):  # The first may be a path, and its text is counted.
+            options.pop(harmless, None)
+        rules = [options, self._encoder.chat_template_text, self._encoder.preprocessing.own_digest()]
+        return {"data": self._reader.digest, "templates and options": digest(rules), **self._order.fingerprint()}

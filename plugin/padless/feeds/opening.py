@@ -1,0 +1,35 @@
+"""Choosing the way to read that a config asks for."""
+
+from typing import Any
+
+from padless.config.loader import LoaderConfig
+from padless.examples.tokenizer import Tokenizer
+from padless.feeds.feed import Feed
+from padless.feeds.lazy import ComputedOrder, LazyFeed
+from padless.feeds.packed_streams import PackedStreamFeed
+from padless.feeds.prepared import PreparedFeed
+from padless.sources.line_index import LineIndex
+from padless.sources.locate import locate
+from padless.sources.streams import StreamRows
+
+
+def open_feed(config: LoaderConfig, tokenizer: Any, global_batch_size: int, *, may_download: bool = False) -> Feed:
+    """`may_download` allows a pass over remote data, for the lengths that packing needs."""
+    dataset, common = config.dataset, (config, Tokenizer(tokenizer), global_batch_size)
+    if dataset.is_streamed:
+        from padless.feeds.stream_order import StreamOrder  # Importing Streaming takes seconds.
+
+        rows = StreamRows(dataset)
+        feed = (
+            PackedStreamFeed(*common, rows, may_download=may_download) if dataset.packing else LazyFeed(*common, rows)
+        )
+        samples = feed.packs_per_shard if isinstance(feed, PackedStreamFeed) else rows.rows_per_shard
+        feed.follow(StreamOrder(config, rows.streams, samples, global_batch_size))
+        return feed
+    if dataset.lazy:
+        index = LineIndex(locate(dataset), dataset)
+        feed = LazyFeed(*common, index)
+        feed.follow(ComputedOrder(len(index), config))
+        feed.whole_passes = None if config.drop_last else [1]
+        return feed
+    return PreparedFeed(*common)

@@ -1,0 +1,35 @@
+"""The arithmetic that a batch calls for, by its real lengths."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from padless.batches.tally import IGNORED
+
+
+class Flops:
+    """Counted as Foundry counts MPT's: two for each weight and token, full attention, and three times that in all."""
+
+    def __init__(self, inner: Any, head: nn.Module) -> None:
+        config = inner.config
+        tables = {id(each.weight) for each in inner.modules() if isinstance(each, nn.Embedding)} | {id(head.weight)}
+        active = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_local_experts", 1)
+        named = [(name, each) for name, each in inner.named_parameters() if id(each) not in tables]
+        self._body = sum(each.numel() * (active if ".experts." in name else 1) for name, each in named)
+        self._head = head.weight.numel()
+        width = getattr(config, "d_model", None) or config.hidden_size
+        if getattr(config, "head_dim", None):
+            width = config.head_dim * config.num_attention_heads
+        self._attention = (getattr(config, "n_layers", None) or config.num_hidden_layers) * width
+
+    def __call__(self, batch: Mapping[str, Any]) -> int:
+        if "cu_seq_lens_q" in batch:
+            lengths = batch["cu_seq_lens_q"].diff().tolist()
+        elif "attention_mask" in batch:
+            lengths = batch["attention_mask"].sum(1).tolist()
+        else:
+            lengths = [len(row) for row in batch["input_ids"]]
+        targets = int((batch["labels"] != IGNORED).sum()) if "labels" in batch else sum(lengths)
+        squares = sum(length * length for length in lengths)
+        return int(6 * (self._body * sum(lengths) + self._head * targets + 2 * self._attention * squares))

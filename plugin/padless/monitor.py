@@ -1,0 +1,146 @@
+"""Logging what the model is really fed."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from composer.callbacks import CheckpointSaver
+from composer.core import Callback, State
+from composer.loggers import Logger
+from composer.utils import dist
+
+from padless.batches.tally import TALLY, Tally
+from padless.config.dataset import TextConfig
+from padless.disk import digest
+from padless.errors import PadlessError
+from padless.examples.encoded import TOKEN_ENTRIES
+from padless.feeds.feed import Feed
+from padless.loader import Loader
+from padless.model.sequence_losses import sequence_losses
+from padless.plan.dealing import cost
+from padless.plan.order import ORDER_VERSION
+from padless.uploads import Destination
+
+__all__ = ["Monitor"]
+
+_LOSSES = ("truncated", "dropped", "skipped_rows")
+_SECRETS = ("token", "use_auth_token", "storage_options")
+
+
+class Monitor(Callback):
+    """`padless_monitor`. `save_folder` is where the order's description goes: by default, beside local checkpoints."""
+
+    def __init__(self, save_folder: str | Path | None = None) -> None:
+        self._save_folder = save_folder
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        if not isinstance(state.train_dataloader, Loader):
+            raise PadlessError("`padless_monitor` needs a `train_loader` named `padless_finetuning` or `padless_text`.")
+        self._feed: Feed = state.train_dataloader.dataset.feed
+        if stores := self._feed.known_stores():
+            entries = (*TOKEN_ENTRIES, "rows", "examples", "truncated_rows", "dropped_rows", "skipped_rows")
+            logger.log_metrics({f"padless/ledger/{key}": sum(store.ledger[key] for store in stores) for key in entries})
+        savers = [each for each in state.callbacks if isinstance(each, CheckpointSaver) and not each.remote_uploader]
+        if folder := self._save_folder or next((saver.folder for saver in savers), None):
+            order = {"order_version": ORDER_VERSION, "fingerprint": self._feed.fingerprint()}
+            config = _plain({**self._run_config(state), "variables": {"padless": order}})
+            # Named by its order, so that a run that goes on with other data overwrites nothing.
+            Destination(folder, state.run_name).save(
+                f"padless-order-{digest(order)[:8]}.yaml", yaml.safe_dump(config).encode()
+            )
+
+    def _run_config(self, state: State) -> dict[str, Any]:
+        """As much of a training YAML as the command line needs."""
+        config = self._feed.config
+        return {
+            "tokenizer": {"name": self._feed.tokenizer.original.name_or_path},
+            "global_train_batch_size": self._feed.global_batch_size * config.dataset.replication,
+            "max_duration": str(state.max_duration),
+            "train_subset_num_batches": int(state.dataloader_len or -1),
+            "train_loader": {
+                "name": "padless_text" if isinstance(config.dataset, TextConfig) else "padless_finetuning",
+                **config.keys.model_dump(exclude_unset=True, exclude={"dataset"}),
+                "dataset": {key: getattr(config.dataset, key) for key in config.dataset.model_fields_set},
+            },
+        }
+
+    def batch_start(self, state: State, logger: Logger) -> None:
+        self._tally: Tally = state.batch[TALLY]
+
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        # Here, since `auto` microbatching runs a batch again after running out of memory.
+        self._computed = 0
+        self._losses: list[tuple[list[int], torch.Tensor]] = []
+
+    def after_forward(self, state: State, logger: Logger) -> None:
+        batch, outputs, tally = state.batch, state.outputs, state.batch[TALLY]
+        if not tally.lengths:
+            return
+        fed = sum(batch[key].numel() for key in ("input_ids", "decoder_input_ids") if key in batch)
+        self._computed += outputs.get("computed_tokens", fed) if isinstance(outputs, Mapping) else fed
+        config = self._feed.config
+        if len(self._feed.source_names) > 1:
+            is_causal = not (config.is_encoder_decoder or config.mlm_probability)
+            if (losses := sequence_losses(outputs, batch, shifts_labels=is_causal)) is not None:
+                self._losses.append((tally.sources, losses))
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        tally, names, dataset = self._tally, self._feed.source_names, self._feed.config.dataset
+        sources, lengths = np.array(tally.sources, np.int64), np.array(tally.lengths, np.float64)
+        by_source = [np.bincount(sources, each, len(names)) for each in (lengths, tally.targets)] + [
+            np.zeros(len(names))
+        ]
+        for own_sources, losses in self._losses:
+            by_source[2] += np.bincount(own_sources, losses.tolist(), len(names))
+        # Sharing lightens a rank, in proportion to the tokens that it saves.
+        work = cost(lengths).sum() * self._computed / max(lengths.sum(), 1)
+        own = [work, len(lengths), self._computed, *((tally.ledger[key] if tally.ledger else 0) for key in _LOSSES)]
+        table = _from_every_rank(state, np.concatenate([own, *by_source]))[:: dataset.replication]
+        (_, sequences, computed, *lost), (real, trained, loss) = (
+            table.sum(0)[: len(own)],
+            table.sum(0)[len(own) :].reshape(3, -1),
+        )
+
+        padded = sequences * dataset.max_seq_len * (2 if self._feed.config.is_encoder_decoder else 1)
+        avoided = padded - max(real.sum(), computed)
+        metrics: dict[str, float] = {
+            "tokens/real": int(real.sum()),
+            "tokens/trained": int(trained.sum()),
+            "tokens/computed": int(computed),
+            "tokens/padding_avoided": int(avoided),
+            "padding_avoided": float(avoided / max(padded, 1)),
+            "rank_balance": float(table[:, 0].mean() / table[:, 0].max()) if computed else 1.0,
+        }
+        if tally.ledger is not None:
+            metrics.update({f"lost/{key}": int(count) for key, count in zip(_LOSSES, lost, strict=True)})
+        for source, name in enumerate(names if len(names) > 1 else ()):
+            metrics[f"sources/{name}/tokens"], metrics[f"sources/{name}/trained"] = (
+                int(real[source]),
+                int(trained[source]),
+            )
+            if trained[source] and loss.any():
+                metrics[f"sources/{name}/loss"] = float(loss[source] / trained[source])
+        logger.log_metrics({f"padless/{key}": value for key, value in metrics.items()})
+
+
+def _from_every_rank(state: State, values: np.ndarray) -> np.ndarray:
+    if dist.get_world_size() == 1:
+        return values[None]
+    return torch.stack(list(dist.all_gather(state.device.tensor_to_device(torch.from_numpy(values))))).cpu().numpy()
+
+
+def _plain(value: Any) -> Any:
+    """A copy that holds no secret, and that OmegaConf reads back as it stands."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items() if key not in _SECRETS}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    if callable(value):
+        return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))

@@ -1,0 +1,135 @@
+"""Dealing a step's sequences to ranks, so that all finish together. It never changes what a step holds."""
+
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+
+from padless.plan.prefixes import LEAST_SAVING, Prefixes, find_prefixes
+
+# The length at which attention costs as much as the rest of the model: 7,800 for SmolLM2-135M, more for larger ones.
+_ATTENTION_BREAKS_EVEN = 8192
+
+_MOST_TRADES, _TRADING_PARTNERS, _TRADED_EACH = 32, 8, 5
+_EVEN_ENOUGH = 0.995
+_SUBSETS = (np.arange(1 << 2 * _TRADED_EACH)[:, None] >> np.arange(2 * _TRADED_EACH) & 1).astype(np.float64)
+
+
+def cost(lengths: np.ndarray) -> np.ndarray:
+    """The work of each sequence, in units of one token without attention."""
+    return lengths * (1 + lengths / _ATTENTION_BREAKS_EVEN)
+
+
+def shared_cost(sequences: Sequence[np.ndarray]) -> float:
+    """The work of some sequences when common prefixes are computed once."""
+    prefixes = find_prefixes(sequences)
+    saved = cost(np.array(prefixes.common)).sum() if prefixes else 0
+    return float(cost(np.array([len(tokens) for tokens in sequences])).sum() - saved)
+
+
+def deal(
+    lengths: np.ndarray,
+    packs: np.ndarray,
+    ranks: int,
+    *,
+    packs_a_rank: int | None,
+    tokens_a_rank: int,
+    tokens: Sequence[np.ndarray] | None = None,
+) -> np.ndarray:
+    """The rank of each sequence. With their `tokens`, those with a common prefix stay together where that is faster."""
+    if ranks == 1:
+        return np.zeros(len(lengths), np.int64)
+    costs = cost(lengths)
+    pack = np.unique(packs, return_inverse=True)[1]
+    whole = _longest_first(np.bincount(pack, costs), ranks, packs_a_rank)[pack]
+    owners = _trade(whole.copy(), costs, lengths, ranks, tokens_a_rank) if pack.max() + 1 < len(pack) else whole
+    prefixes = None if tokens is None else find_prefixes(tokens)
+    if tokens is None or prefixes is None:
+        return owners
+
+    def slowest(dealt: np.ndarray) -> float:
+        return max(shared_cost([tokens[each] for each in share]) for share in shares_of(dealt, ranks))
+
+    others = [each for each in (whole, _in_runs(prefixes, lengths, ranks, tokens_a_rank)) if each is not None]
+    best = min(others, key=slowest)
+    return best if slowest(best) < (1 - LEAST_SAVING) * slowest(owners) else owners
+
+
+def shares_of(owners: np.ndarray, ranks: int) -> list[np.ndarray]:
+    """The sequences of each rank, in the step's order."""
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=ranks))[:-1])
+
+
+def _longest_first(costs: np.ndarray, ranks: int, most: int | None) -> np.ndarray:
+    owners = np.zeros(len(costs), np.int64)
+    loads = [(0.0, rank, 0) for rank in range(ranks)]
+    for item in np.argsort(-costs, kind="stable").tolist():
+        load, rank, count = heapq.heappop(loads)
+        owners[item] = rank
+        if count + 1 != most:
+            heapq.heappush(loads, (load + costs[item], rank, count + 1))
+    return owners
+
+
+def _trade(owners: np.ndarray, costs: np.ndarray, lengths: np.ndarray, ranks: int, capacity: int) -> np.ndarray:
+    """Full packs differ in attention, so the slowest rank trades sequences with a fast one while that helps.
+
+    Costs are multiples of a power of two, so their sums are exact and every rank reaches the same deal.
+    """
+    for _ in range(_MOST_TRADES):
+        loads, filled = np.bincount(owners, costs, ranks), np.bincount(owners, lengths, ranks)
+        slow = int(loads.argmax())
+        if loads.mean() >= _EVEN_ENOUGH * loads[slow]:
+            break
+        for fast in loads.argsort(kind="stable")[:_TRADING_PARTNERS].tolist():
+            if fast == slow:
+                continue
+            offered = np.concatenate([_spread(np.flatnonzero(owners == rank), lengths) for rank in (slow, fast)])
+            subsets = _SUBSETS[: 1 << len(offered), : len(offered)]
+            change = subsets - (owners[offered] == slow)
+            extra_cost, extra_tokens = change @ costs[offered], change @ lengths[offered]
+            worst = np.maximum(loads[slow] + extra_cost, loads[fast] - extra_cost)
+            worst[(filled[slow] + extra_tokens > capacity) | (filled[fast] - extra_tokens > capacity)] = np.inf
+            if worst.min() < loads[slow]:
+                owners[offered] = np.where(subsets[worst.argmin()], slow, fast)
+                break
+        else:
+            break
+    return owners
+
+
+def _spread(sequences: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """A few of the sequences, from the shortest to the longest."""
+    if len(sequences) <= _TRADED_EACH:
+        return sequences
+    by_length = sequences[np.argsort(lengths[sequences], kind="stable")]
+    return by_length[np.arange(_TRADED_EACH) * (len(sequences) - 1) // (_TRADED_EACH - 1)]
+
+
+def _in_runs(prefixes: Prefixes, lengths: np.ndarray, ranks: int, capacity: int) -> np.ndarray | None:
+    """Cut the prefix order into a run for each rank, as evenly as can be. Each run computes its first in full."""
+    sizes = lengths[prefixes.order]
+    saved = cost(np.array(prefixes.common))
+    work, fed = np.cumsum(cost(sizes) - saved), np.cumsum(sizes)
+
+    def cut(limit: float) -> list[int] | None:
+        ends = [0]
+        while (first := ends[-1]) < len(sizes) and len(ends) <= ranks:
+            work_before, fed_before = (work[first - 1], fed[first - 1]) if first else (0, 0)
+            by_work = work.searchsorted(work_before + limit - saved[first], "right")
+            ends.append(max(first, int(min(by_work, fed.searchsorted(fed_before + capacity, "right")))))
+        return ends if ends[-1] == len(sizes) else None
+
+    low, high = 0.0, float(cost(sizes).sum())
+    best = cut(high)
+    if best is None:
+        return None
+    while high - low > 0.002 * high:
+        middle = (low + high) / 2
+        if ends := cut(middle):
+            best, high = ends, middle
+        else:
+            low = middle
+    owners = np.zeros(len(lengths), np.int64)
+    owners[prefixes.order] = np.repeat(np.arange(len(best) - 1), np.diff(best))
+    return owners

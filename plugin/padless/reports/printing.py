@@ -1,0 +1,86 @@
+"""Reports as plain text."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+_BAR_WIDTH = 40
+
+
+def harmless(text: str) -> str:
+    """Text that a terminal shows, and does not obey."""
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+
+
+def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
+    run = plan["run"]
+    counted = "" if run["tokens"] is None else f": {run['samples']:,} sequences, {run['tokens']:,} tokens"
+    yield f"Steps       {plan['steps_per_epoch']:,} an epoch; {run['steps']:,} for {run['max_duration']}{counted}"
+    if plan["examples"] is not None:
+        yield from _epoch_lines(plan)
+    for warning in plan["warnings"]:
+        yield f"\nWarning: {warning}"
+
+
+def _epoch_lines(plan: dict[str, Any]) -> Iterator[str]:
+    tokens, padding = plan["tokens"], plan["stock_padding"]
+    fed = tokens["trained"] + tokens["context"]
+    yield f"Data        {plan['rows']:,} rows, {plan['examples']:,} examples, {plan['sequences']:,} sequences an epoch"
+    yield f"Fill        {plan['fill']:.1%} of {plan['packs']:,} packs x max_seq_len"
+    yield f"Balance     {plan['rank_balance']:.1%} busy, with a world size of {plan['world_size']}"
+    yield f"Computed    {plan['computed_tokens']:,} tokens, for {fed:,} fed"
+    yield (
+        f"Padding     the stock loader would feed {padding['default']:,} tokens of it "
+        f"({padding['default'] / (padding['default'] + fed):.0%}), or {padding['pad_to_longest']:,} with pad_to_longest"
+    )
+    yield "\nTokens of an epoch"
+    for name, count in tokens.items():
+        yield f"  {name:<10}{count:>16,}{count / tokens['read']:>8.1%}"
+    yield "\nLengths"
+    most = max(each["sequences"] for each in plan["lengths"])
+    for each in plan["lengths"]:
+        bar = "#" * -(-_BAR_WIDTH * each["sequences"] // most)
+        yield f"  {each['from']:>6} - {each['to']:<6}{each['sequences']:>12,}  {bar}".rstrip()
+    if len(plan["sources"]) > 1:
+        yield f"\n{'Sources':<26}{'asked':>8}{'real':>8}{'repeats':>9}"
+        for each in plan["sources"]:
+            asked = "-" if each["asked_share"] is None else f"{each['asked_share']:.1%}"
+            yield f"  {each['name']:<24}{asked:>8}{each['share']:>8.1%}{each['repeats']:>9.2f}"
+    counts = {fate: plan[f"{fate}_rows"] for fate in ("truncated", "dropped", "skipped")}
+    if any(counts.values()):
+        yield "\nRows        " + ", ".join(f"{count:,} {fate}" for fate, count in counts.items())
+        for note in plan["listed_rows"]:
+            yield f"  {note['file']}, row {note['row']}: {note['fate']}: {note['reason']}"
+        if (more := sum(counts.values()) - len(plan["listed_rows"])) > 0:
+            yield f"  and {more:,} more: --rows N lists N of them"
+
+
+def _place(entry: dict[str, Any]) -> str:
+    extras = "".join(
+        f", {key.replace('_', ' ')} {entry[key]}" for key in ("document_id", "file_offset", "pack") if key in entry
+    )
+    return f"{entry['file']}, row {entry['row']}, tokens {entry['start']} to {entry['end']}{extras}"
+
+
+def show_lines(entries: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Each line says what it is in a margin, which no data can imitate."""
+    for entry in entries:
+        yield f"{_place(entry)}, {entry['trained']} trained".replace("\n", "\\n")
+        for part in entry["parts"]:
+            margin = "  TRAINED > " if part["trained"] else "  context | "
+            yield from (margin + line for line in part["text"].split("\n"))
+        yield ""
+
+
+def find_lines(entries: Sequence[dict[str, Any]]) -> Iterator[str]:
+    yield from (f"step {entry['step']} (epoch {entry['epoch']}): {_place(entry)}" for entry in entries)
+    if not entries:
+        yield "No step of this run holds it."
+
+
+def score_lines(scores: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for name, value in scores.items():
+        if isinstance(value, dict):
+            yield f"{indent}{name}"
+            yield from score_lines(value, indent + "  ")
+        else:
+            yield f"{indent}{name:<12} {f'{value:.4f}' if isinstance(value, float) else value}"

@@ -1,0 +1,144 @@
+"""`padless show` and `padless find`: from a step to its rows, and back."""
+
+import bisect
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from padless.errors import PadlessError, notice, suggest
+from padless.feeds.feed import Feed, Item, Rows
+from padless.plan.ranges import bounds_of
+from padless.reports.run import Run
+from padless.sources.token_arrays import TokenArray
+
+Entry = dict[str, Any]
+
+
+def show(run: Run, step: int) -> list[Entry]:
+    if step < 1:
+        raise PadlessError(f"There is no step {step}. Steps count from 1, as Composer prints them.")
+    if step > (last := run.steps()):
+        raise PadlessError(
+            f"The run ends at step {last}. To look further, raise `max_duration`, as in max_duration={step}ba."
+        )
+    epoch, place = divmod(step - 1, run.steps_per_epoch)
+    items = run.feed.items(epoch, place)
+    entries = _entries(run.feed, [(step, epoch, item) for item in items])
+    for entry, item in zip(entries, items, strict=True):
+        tokens, trained = item.sequence.tokens, item.sequence.trained()
+        edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)]
+        entry["text"] = _decode(run.feed, tokens)
+        entry["parts"] = [
+            {"trained": bool(trained[a]), "text": _decode(run.feed, tokens[a:b])} for a, b in itertools.pairwise(edges)
+        ]
+    return entries
+
+
+def _decode(feed: Feed, tokens: np.ndarray) -> str:
+    return feed.tokenizer.decode([tokens.tolist()])[0]
+
+
+def _entries(feed: Feed, hits: Sequence[tuple[int, int, Item]]) -> list[Entry]:
+    entries: list[Entry] = [
+        {
+            "step": step,
+            "epoch": epoch,
+            "source": feed.source_names[item.source],
+            "file": item.input.name,
+            "row": item.row,
+            "start": item.start,
+            "end": item.start + len(item.sequence.tokens),
+            "trained": int(item.sequence.trained().sum()),
+            **({"pack": item.pack % feed.global_batch_size + 1} if feed.config.dataset.packing else {}),
+            **({"file_offset": item.offset} if isinstance(item.input, TokenArray) else {}),
+        }
+        for step, epoch, item in hits
+    ]
+    for array in {item.input for _, _, item in hits if isinstance(item.input, TokenArray)}:
+        own = sorted((each for each in entries if each["file"] == array.name), key=lambda each: each["file_offset"])
+        offsets = [each["file_offset"] for each in own]
+        for start, end, name in array.document_ids():
+            for entry in own[bisect.bisect_left(offsets, start) : bisect.bisect_left(offsets, end)]:
+                entry["document_id"] = name
+    return entries
+
+
+def find_row(run: Run, file: str | None, row: int) -> list[Entry]:
+    wanted = [Rows(source, each, row, row) for source, each in _inputs_named(run.feed, file)]
+    entries = _find(run, wanted)
+    for store in () if entries else run.feed.known_stores() or ():
+        names = {each.input.name for each in wanted}
+        for note in (note for note in store.notes() if note["row"] == row and note["file"] in names):
+            notice(f"Row {row} of {note['file']} was {note['fate']}: {note['reason'].rstrip('.')}.")
+    return entries
+
+
+def _inputs_named(feed: Feed, file: str | None) -> list[tuple[int, Any]]:
+    """By any path that leads to it, or by the end of its name if that is the end of no other."""
+    inputs = [(source, each) for source, own in enumerate(feed.inputs) for each in own]
+    real = os.path.realpath(os.path.expanduser(file or ""))
+    found = [(source, each) for source, each in inputs if file is None or os.path.realpath(each.name) == real]
+    found = found or [
+        (source, each) for source, each in inputs if each.name.endswith(f"/{file}") and not os.path.exists(real)
+    ]
+    names = sorted({each.name for _, each in found})
+    if len(names) > 1:
+        raise PadlessError(f"Name one file with --file, such as {names[0]} or {names[1]}.")
+    if not names:
+        raise PadlessError(f"This loader does not read {file}. {suggest(file, [each.name for _, each in inputs[:50]])}")
+    return found
+
+
+def find_document(run: Run, name: str) -> list[Entry]:
+    """By its id in the sidecar of a token array."""
+    wanted = []
+    for source, store in enumerate(run.feed.known_stores() or ()):
+        for file, array in enumerate(store.inputs):
+            for start, end, found in array.document_ids() if isinstance(array, TokenArray) else ():
+                if found == name:
+                    numbers = store.numbers_of(file, 1, 1 << 62)
+                    own = store.records[numbers.start : numbers.stop]
+                    rows = own["row"][bisect.bisect_left(own["offset"], start) : bisect.bisect_left(own["offset"], end)]
+                    wanted += [Rows(source, array, row, row) for row in set(rows.tolist())]
+    return _find(run, wanted)
+
+
+def find_text(run: Run, text: str, file: str | None = None) -> list[Entry]:
+    """In what the model is fed, so text that was truncated away is not found."""
+    if not text:
+        raise PadlessError("--text is empty. Give the words to look for.")
+    name = _inputs_named(run.feed, file)[0][1].name if file else None
+    holders = [item for item in _holders(run.feed, text) if name in (None, item.input.name)]
+    places = {(item.source, item.input.name, item.row, item.start) for item in holders}
+    rows = {
+        (item.source, item.input.name, item.row): Rows(item.source, item.input, item.row, item.row) for item in holders
+    }
+    return _find(run, list(rows.values()), places)
+
+
+def _holders(feed: Feed, text: str) -> Iterator[Item]:
+    def decoded() -> Iterable[tuple[Item, str]]:
+        for items in feed.scan():
+            yield from zip(items, feed.tokenizer.decode([item.sequence.tokens.tolist() for item in items]), strict=True)
+
+    for _, group in itertools.groupby(decoded(), lambda pair: (pair[0].source, pair[0].input.name, pair[0].row)):
+        pieces, texts = zip(*group, strict=True)
+        whole, at = "".join(texts), -1
+        while (at := whole.find(text, at + 1)) >= 0:
+            edges = bounds_of([len(each) for each in texts]).tolist()
+            yield from pieces[bisect.bisect_right(edges, at) - 1 : bisect.bisect_left(edges, at + len(text))]
+
+
+def _find(run: Run, wanted: Sequence[Rows], places: set[tuple[int, str, int, int]] | None = None) -> list[Entry]:
+    last, each_epoch = run.steps(), run.steps_per_epoch
+    hits = [
+        (epoch * each_epoch + place + 1, epoch, item)
+        for epoch in range(-(-last // each_epoch))
+        for place, item in run.feed.find(wanted, epoch)
+        if place < min(each_epoch, last - epoch * each_epoch)
+        and (places is None or (item.source, item.input.name, item.row, item.start) in places)
+    ]
+    return _entries(run.feed, hits)

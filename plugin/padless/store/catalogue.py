@@ -1,0 +1,46 @@
+"""The sequences of several stores, numbered through them all."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from padless.examples.encoded import RECORD, Seq
+from padless.plan.ranges import bounds_of, locate
+from padless.sources.rows import Input
+from padless.store.reader import Store
+
+
+class Catalogue:
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._stores = stores
+        self.bounds = bounds_of([len(store) for store in stores])
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    def records(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The source and the record of each."""
+        sources, own = locate(self.bounds, numbers)
+        if len(self._stores) == 1:
+            return sources, self._stores[0].records.take(own)
+        records = np.empty(len(numbers), RECORD)
+        for source in np.unique(sources).tolist():
+            records[sources == source] = self._stores[source].records.take(own[sources == source])
+        return sources, records
+
+    def sequences(self, numbers: np.ndarray) -> tuple[list[Seq], list[int]]:
+        """The tokens and the source of each."""
+        if len(self._stores) == 1:
+            return self._stores[0].sequences(numbers), [0] * len(numbers)
+        sources, own = locate(self.bounds, numbers)
+        found = {each: iter(self._stores[each].sequences(own[sources == each])) for each in set(sources.tolist())}
+        return [next(found[source]) for source in sources.tolist()], sources.tolist()
+
+    def numbers_of(self, wanted: Iterable[tuple[int, Input, int, int]]) -> np.ndarray:
+        """The sequences made from runs of rows, each given by its source, input, first row and last row."""
+        found = [np.empty(0, np.int64)]
+        for source, file, first, last in wanted:
+            store = self._stores[source]
+            own = store.numbers_of(store.inputs.index(file), first, last)
+            found.append(self.bounds[source] + np.arange(own.start, own.stop))
+        return np.concatenate(found)

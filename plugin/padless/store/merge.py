@@ -1,0 +1,105 @@
+"""Joining chunks into a store, which gets its name only when it is whole."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from padless.disk import digest, digest_file, map_array, write_json
+from padless.errors import PadlessError
+from padless.examples.encoded import RECORD
+from padless.plan.lengths import count_lengths, write_by_length
+from padless.store.chunks import Job
+from padless.store.reader import BY_LENGTH, MANIFEST, MASK, NOTES, RECORDS, STORE_VERSION, TOKENS
+
+_APPENDED = (RECORDS, TOKENS, MASK, NOTES)
+_BYTES_BETWEEN_SAVES = 1 << 28
+
+
+def merge(job: Job, outside_digest: str | None) -> None:
+    """`outside_digest` stands for the tokens where the store does not hold them."""
+    draft = job.workshop / "store"
+    draft.mkdir(exist_ok=True)
+    ledger = _append_chunks(job, draft, json.loads(job.count_file.read_bytes()))
+    if not ledger["trained"]:
+        error = _nothing_to_train(job, draft, ledger)
+        shutil.rmtree(job.workshop, ignore_errors=True)
+        raise error
+    lengths = map_array(draft / RECORDS, RECORD)["length"]
+    histogram = count_lengths(lengths)
+    with (draft / BY_LENGTH).open("wb") as output:
+        write_by_length(lengths, histogram, output)
+        output.flush()
+        os.fsync(output.fileno())
+    manifest = {
+        "version": STORE_VERSION,
+        "dtype": job.encoder.tokenizer.dtype,
+        "digest": digest([_digest_lengths(lengths), outside_digest, *(digest_file(draft / n) for n in (TOKENS, MASK))]),
+        "ledger": ledger,
+        "histogram": histogram.tolist(),
+        "bytes": {name: (draft / name).stat().st_size for name in (*_APPENDED, BY_LENGTH)},
+        "made_from": [source.name for source in job.inputs[:10]],
+    }
+    write_json(draft / MANIFEST, manifest)
+    draft.rename(job.folder)
+    shutil.rmtree(job.workshop, ignore_errors=True)
+
+
+def _append_chunks(job: Job, draft: Path, count: int) -> Counter[str]:
+    """Chunks are deleted once their copy is safe, so that the disk never holds the store twice."""
+    saved = job.workshop / "merged.json"
+    progress: dict[str, Any] = {"chunks": 0, "ledger": {}, "bytes": dict.fromkeys(_APPENDED, 0)}
+    if saved.exists():
+        progress = json.loads(saved.read_bytes())
+    ledger = Counter[str](progress["ledger"])
+    token_bytes = np.dtype(job.encoder.tokenizer.dtype).itemsize
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((draft / name).open("ab")) for name in _APPENDED}
+        for name, file in files.items():
+            file.seek(file.truncate(progress["bytes"][name]))
+        for number in range(progress["chunks"], count):
+            chunk = job.read(number)
+            if chunk.tokens is not None:
+                chunk.records["offset"] += files[TOKENS].tell() // token_bytes
+            for name, array in ((RECORDS, chunk.records), (TOKENS, chunk.tokens), (MASK, chunk.mask)):
+                if array is not None:
+                    files[name].write(array.data)
+            notes = sorted(chunk.account.notes, key=lambda note: (note["file"], note["row"]))
+            files[NOTES].writelines(f"{json.dumps(note)}\n".encode() for note in notes)
+            ledger.update(chunk.account.ledger)
+
+            sizes = {name: file.tell() for name, file in files.items()}
+            if number == count - 1 or sum(sizes.values()) - sum(progress["bytes"].values()) > _BYTES_BETWEEN_SAVES:
+                for file in files.values():
+                    file.flush()
+                    os.fsync(file.fileno())
+                merged, progress = progress["chunks"], {"chunks": number + 1, "ledger": ledger, "bytes": sizes}
+                write_json(saved, progress)
+                for old in range(merged, number + 1):
+                    job.chunk_file(old).unlink()
+    return ledger
+
+
+def _digest_lengths(lengths: np.ndarray) -> str:
+    hasher = xxhash.xxh3_128()
+    for first in range(0, len(lengths), 1 << 20):
+        hasher.update(lengths[first : first + (1 << 20)].tobytes())
+    return hasher.hexdigest()
+
+
+def _nothing_to_train(job: Job, draft: Path, ledger: Counter[str]) -> PadlessError:
+    name = job.inputs[0].name + (" and the files with it" if len(job.inputs) > 1 else "")
+    with (draft / NOTES).open("rb") as notes:
+        first = json.loads(notes.readline() or "null")
+    if first is None:
+        return PadlessError(f"There are no rows to train on in {name}. Check the path, and that the file is not empty.")
+    return PadlessError(
+        f"None of the {ledger['rows']} rows in {name} is left to train on. Row {first['row']} was {first['fate']}: "
+        f"{first['reason'].rstrip('.')}. Check the data, `max_seq_len` and `truncate_field`."
+    )

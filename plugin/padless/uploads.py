@@ -1,0 +1,37 @@
+"""Saving a file whole, into a folder or an object store."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from composer.utils import dist, maybe_create_object_store_from_uri, parse_uri
+
+from padless.disk import atomic_write
+from padless.errors import PadlessError
+
+
+class Destination:
+    """All ranks make one together, and rank 0 saves to it."""
+
+    def __init__(self, folder: str | Path, run_name: str | None) -> None:
+        self._folder = str(folder).replace("{run_name}", run_name or "").replace("{rank}", "0")
+        try:
+            self._store = maybe_create_object_store_from_uri(self._folder)
+            if self._store is None and dist.get_global_rank() == 0:
+                Path(self._folder).expanduser().mkdir(parents=True, exist_ok=True)
+        except (OSError, NotImplementedError) as error:
+            raise PadlessError(f"Cannot save to {self._folder}: {error}. Name another folder.") from error
+
+    def save(self, name: str, content: bytes) -> str:
+        """Returns the file's address."""
+        address = os.path.join(self._folder, name)
+        if dist.get_global_rank() != 0:
+            return address
+        if self._store is None:
+            with atomic_write(Path(address).expanduser()) as output:
+                output.write(content)
+        else:
+            with tempfile.TemporaryDirectory(prefix="padless-") as scratch:
+                Path(scratch, name).write_bytes(content)
+                self._store.upload_object(parse_uri(address)[2], Path(scratch, name))
+        return address

@@ -1,0 +1,23 @@
+"""`padless_causal_lm`."""
+
+import inspect
+from typing import Any
+
+from llmfoundry.models.hf import ComposerHFCausalLM
+
+from padless.errors import PadlessError, suggest
+from padless.model.composer import FlatRowModel
+from padless.model.hugging_face import HuggingFaceBackbone
+
+
+class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
+    def __init__(
+        self, tokenizer: Any, pretrained_model_name_or_path: str, share_prefixes: bool = True, **keys: Any
+    ) -> None:
+        known = [*inspect.signature(ComposerHFCausalLM).parameters, "share_prefixes"]
+        for key in keys.keys() - known:
+            raise PadlessError(f"`model.{key}` is not a known key. {suggest(key, known)}")
+        # padless chooses the kernel, so a YAML that asks for flash-attn also runs where that is not installed.
+        keys.update(use_flash_attention_2=False, attn_implementation="eager")
+        super().__init__(tokenizer, pretrained_model_name_or_path, **keys)
+        self.take_flat_rows(HuggingFaceBackbone, share_prefixes)

@@ -1,0 +1,101 @@
+"""`padless_mpt`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llmfoundry.layers_registry import ffns_with_megablocks
+from llmfoundry.models.layers.attention import gen_slopes, is_flash_v2_installed
+from llmfoundry.models.mpt import ComposerMPTCausalLM
+from torch import Tensor, nn
+
+from padless.model.attention import Layout, Rules, attend
+from padless.model.backbone import Backbone, Change, changed
+from padless.model.check import refusal
+from padless.model.composer import FlatRowModel
+from padless.model.row import Row
+
+
+def _attention(
+    stock: Callable[..., Any],
+    alibi_bias_max: int | None,
+    is_flash: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    **given: Any,
+) -> tuple[Tensor, Any, Any]:
+    """The layout travels in the place of the attention bias, which reaches every layer."""
+    layout = given["attn_bias"]
+    if not isinstance(layout, Layout):
+        return stock(query, key, value, **given)
+    heads, window = given["n_heads"], given["sliding_window_size"]
+    size = query.shape[-1] // heads
+    rules = Rules(
+        scale=given["softmax_scale"] or size**-0.5,
+        dropout=given["dropout_p"] if given["training"] else 0.0,
+        window=None if window == -1 else window + 1,  # MPT counts the keys before a query's own.
+        softcap=given["attn_logit_softcapping"],
+        slopes=None if alibi_bias_max is None else gen_slopes(heads, alibi_bias_max, query.device, return_1d=True),
+    )
+    q, k, v = (each.squeeze(0).unflatten(-1, (-1, size)) for each in (query, key, value))
+    # Later layers may reuse these, in the shape that the stock function gives them.
+    kept = (key, value) if is_flash else (k.permute(1, 2, 0)[None], v.transpose(0, 1)[None])
+    return attend(q, k, v, layout, rules).flatten(1)[None], None, kept
+
+
+class MptBackbone(Backbone):
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner)
+        self._decoder, attention = inner.transformer, inner.config.attn_config
+        self._layers = [each for each in inner.modules() if hasattr(each, "attn_fn")]
+        self.longest_sequence = inner.config.max_seq_len
+        for layer in self._layers:
+            is_flash = layer.attn_impl == "flash"
+            has_alibi = attention["alibi"] and not (is_flash and layer.nope)
+            layer.attn_fn = partial(
+                _attention, layer.attn_fn, attention["alibi_bias_max"] if has_alibi else None, is_flash
+            )
+
+    def call(self, model: nn.Module, row: Row) -> Any:
+        if self.inner.config.ffn_config["ffn_type"] in ffns_with_megablocks:
+            raise refusal(self, "the balancing loss of MegaBlocks is not supported")
+        if any((layer.attn_temperature_tuning or {}).get("attn_scale") for layer in self._layers):
+            raise refusal(self, "temperature tuning takes its positions from the row")
+        with changed(
+            (self._decoder, "_attn_bias", lambda **_: (row.layout, None)),
+            (self._decoder, "attn_uses_sequence_id", False),
+            (self._decoder.config, "max_seq_len", row.input_ids.shape[1]),
+        ):
+            return model(input_ids=row.input_ids, position_ids=row.position_ids, use_cache=False)
+
+    def call_unchanged(self, model: nn.Module, input_ids: Tensor) -> Tensor:
+        return model(input_ids=input_ids, use_cache=False).logits
+
+    def replace_head(self, replacement: Callable[..., Tensor]) -> Change:
+        if self.inner.lm_head is not None:
+            return super().replace_head(replacement)
+        own = self.head().forward  # The embedding, which is the head when asked to `unembed`.
+        return (
+            self.head(),
+            "forward",
+            lambda x, unembed=False: replacement(x, partial(own, unembed=True)) if unembed else own(x),
+        )
+
+    def has_plain_head(self) -> bool:
+        return self.inner.lm_head is None or super().has_plain_head()
+
+    def why_not_share(self, is_training: bool) -> str | None:
+        if self._decoder.rope and self._decoder.rope_impl == "dail":
+            return "`rope_impl: dail` takes its positions from the row"
+        return super().why_not_share(is_training)
+
+
+class PadlessMPT(FlatRowModel, ComposerMPTCausalLM):
+    def __init__(self, tokenizer: Any = None, share_prefixes: bool = True, **keys: Any) -> None:
+        if not is_flash_v2_installed():
+            # The stock defaults need flash-attn, and matter here only for padded batches.
+            attention = {**(keys.get("attn_config") or {}), "attn_impl": "torch"}
+            keys.update(attn_config=attention, loss_fn="torch_crossentropy")
+        super().__init__(tokenizer, **keys)
+        self.take_flat_rows(MptBackbone, share_prefixes)

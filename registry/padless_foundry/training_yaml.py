@@ -1,0 +1,134 @@
+"""A training YAML, read as Foundry reads it but without Foundry."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from padless.errors import PadlessError, suggest
+from padless.feeds.feed import describe_changes
+from padless.feeds.opening import open_feed
+from padless.plan.order import ORDER_VERSION
+from padless.reports.run import Run
+from padless_foundry.run_config import LOADERS, key_of, loaders_of, parse, run_keys
+
+
+class TrainingYaml(Mapping[str, Any]):
+    """A key is resolved when it is read, so one that only training needs may be unset."""
+
+    def __init__(self, path: str, overrides: Sequence[str]) -> None:
+        self._path = path
+        for override in (each for each in overrides if "=" not in each):
+            raise PadlessError(f"`{override}` is no override. Write it as key=value.")
+        try:
+            loaded = OmegaConf.load(path)
+            if not isinstance(loaded, DictConfig):
+                raise PadlessError(f"{path} must hold a mapping of keys to values.")
+            self._config = OmegaConf.merge(loaded, OmegaConf.from_cli(list(overrides)))
+        except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+            raise PadlessError(f"Cannot read {path}: {error}") from None
+        sys.path.append(os.getcwd())  # As under `composer -m`, for `preprocessing_fn`.
+        for code_path in self.get("code_paths") or ():
+            from llmfoundry.utils.registry_utils import import_file
+
+            try:
+                import_file(code_path)
+            except (OSError, RuntimeError) as error:
+                raise PadlessError(f"Cannot run {code_path}, of `code_paths`: {error.__cause__ or error}") from None
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in list(self):
+            raise KeyError(key)
+        try:
+            value = self._config[key]  # type: ignore[index]
+            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        except OmegaConfBaseException as error:
+            raise PadlessError(f"In {self._path}, `{error.full_key}`: {str(error).splitlines()[0]}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return map(str, self._config)
+
+    def __len__(self) -> int:
+        return len(self._config)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        keys = self.get("tokenizer")
+        if not isinstance(keys, dict) or not keys.get("name"):
+            raise PadlessError(f"{self._path} needs `tokenizer.name`.")
+        name, arguments = keys["name"], keys.get("kwargs") or {}
+        try:
+            if self.get("code_paths") or _is_registered_tokenizer(name):
+                from llmfoundry.utils.builders import build_tokenizer
+
+                return build_tokenizer(name, arguments)
+            from transformers import AutoTokenizer
+
+            return AutoTokenizer.from_pretrained(name, **arguments)
+        except (OSError, ValueError) as error:
+            raise PadlessError(f"Cannot load the tokenizer {name}: {str(error).splitlines()[0]}") from None
+
+    def roles(self, wanted: str | None) -> list[str]:
+        """The padless loaders that `--loader` names; without it, all."""
+        loaders = loaders_of(self)
+        roles = [role for role in loaders if wanted in (None, role, key_of(role), role.removeprefix("eval/"))]
+        if not roles and wanted in ("eval", "eval_loader") and len(loaders.keys() - {"train"}) == 1:
+            roles = list(loaders.keys() - {"train"})
+        if not roles:
+            names = [role.removeprefix("eval/") for role in loaders]
+            raise PadlessError(
+                f"{self._path} has no loader `{wanted or 'train'}`. {suggest(wanted, names) if names else ''}"
+            )
+        ours = [role for role in roles if loaders[role].get("name") in LOADERS]
+        if not ours:
+            raise PadlessError(
+                f"`{key_of(roles[0])}.name` is `{loaders[roles[0]].get('name')}`. Set it to {' or '.join(LOADERS)}."
+            )
+        return ours
+
+    def open(self, role: str, world_size: int, *, may_download: bool = False) -> Run:
+        config = parse({**run_keys(self, role), **loaders_of(self)[role]}, key_of(role))
+        ranks = max(1, world_size // config.dataset.replication)
+        microbatch = self.get("device_train_microbatch_size")
+        microbatch = microbatch if isinstance(microbatch, int) else None
+        if role != "train":
+            size = self.get("device_eval_batch_size") or min(
+                microbatch or 1, self._train_batch(world_size) // world_size
+            )
+            feed = open_feed(config, self.tokenizer, int(size) * ranks, may_download=may_download)
+            return Run(feed, "1ep", ranks, None, self.get("eval_subset_num_batches") or -1)
+        size = self._train_batch(world_size) // config.dataset.replication
+        feed = open_feed(config, self.tokenizer, size, may_download=may_download)
+        if OmegaConf.select(self._config, "variables.padless.fingerprint"):
+            self._check_saved_order(self["variables"]["padless"], feed.fingerprint())
+        return Run(
+            feed, self.get("max_duration") or "1ep", ranks, microbatch, self.get("train_subset_num_batches") or -1
+        )
+
+    def _train_batch(self, world_size: int) -> int:
+        size = self.get("global_train_batch_size")
+        if not isinstance(size, int) or size < 1:
+            raise PadlessError(f"{self._path} needs `global_train_batch_size`, a whole number from 1.")
+        if size % world_size:
+            raise PadlessError(f"`global_train_batch_size: {size}` cannot be divided among {world_size} ranks.")
+        return size
+
+    def _check_saved_order(self, saved: Any, fingerprint: dict[str, Any]) -> None:
+        """A YAML that `padless_monitor` saved answers for its run's order, or not at all."""
+        if saved.get("order_version", 1) > ORDER_VERSION:
+            raise PadlessError(f"{self._path} was written by a later padless. Upgrade to read it.")
+        if changes := describe_changes(saved["fingerprint"], fingerprint):
+            raise PadlessError(
+                f"This is no longer the order that {self._path} describes: {changes}. Restore what changed."
+            )
+
+
+def _is_registered_tokenizer(name: str) -> bool:
+    from importlib.metadata import entry_points
+
+    return name == "tiktoken" or name in entry_points(group="llmfoundry_tokenizers").names
