@@ -31,7 +31,7 @@ class LocationKeys(Keys):
 class StreamingKeys(Keys):
     """Keys that go to Streaming."""
 
-    download_retry: int | None = None
+    download_retry: int | None = Field(None, ge=1)
     download_timeout: float | None = None
     validate_hash: str | None = None
     keep_zip: bool | None = None
@@ -58,7 +58,7 @@ class StreamKeys(Keys):
     proportion: float | None = Field(None, ge=0)
     repeat: float | None = Field(None, ge=0)
     choose: int | None = Field(None, ge=0)
-    download_retry: int | None = None
+    download_retry: int | None = Field(None, ge=1)
     download_timeout: float | None = None
     validate_hash: str | None = None
     keep_zip: bool | None = None

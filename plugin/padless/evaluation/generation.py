@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, StoppingCriteriaList
+from transformers import DynamicCache, GenerationConfig, StoppingCriteriaList
 
 from padless.config.evaluation import WHERE, EvaluationKeys
 from padless.errors import PadlessError, notice, suggest
@@ -44,6 +44,10 @@ def batch_size_for(keys: EvaluationKeys) -> int:
     return 1 if unsafe else keys.batch_size
 
 
+class _UncopiedCache(DynamicCache):
+    """FSDP2 gives each layer a copy of a plain `DynamicCache`, so the model would forget all but its last token."""
+
+
 class Generator:
     def __init__(self, model: Any, keys: EvaluationKeys, questions: Sequence[Question], *, is_sharded: bool) -> None:
         self._model, self._tokenizer, self._stop, self._is_sharded = model, model.tokenizer, keys.stop, is_sharded
@@ -71,6 +75,11 @@ class Generator:
             texts = map(self._decode, rows[:, first:].tolist())
             return torch.tensor([any(stop in text for stop in self._stop) for text in texts], device=rows.device)
 
+        takes_cache = (
+            getattr(self._model.model, "_supports_cache_class", False) and not self._model.config.is_encoder_decoder
+        )
+        wants_cache = self._config.use_cache and not self._config.cache_implementation
+        cache = {"past_key_values": _UncopiedCache()} if self._is_sharded and takes_cache and wants_cache else {}
         rows = self._model.generate(
             ids,
             attention_mask=mask,
@@ -79,6 +88,7 @@ class Generator:
             pad_token_id=min(self._ends, default=0),
             stopping_criteria=StoppingCriteriaList([has_stopped] if self._stop else []),
             synced_gpus=self._is_sharded,
+            **cache,
         )
         texts = map(self._decode, rows[:, first:].tolist())
         return [text[: min((text.index(stop) for stop in self._stop if stop in text), default=None)] for text in texts]

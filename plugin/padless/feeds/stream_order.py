@@ -73,12 +73,13 @@ class StreamOrder:
         batch_size: int,
     ) -> None:
         dataset = config.dataset
-        self.lanes = dataset.num_canonical_nodes
+        self.lanes = 1 if config.keys.evaluation else dataset.num_canonical_nodes
         self._cache, self._is_evaluation = dataset.cache, config.keys.evaluation
         # The other methods leave out the rows that do not fill a batch.
         self._method = "random" if self._is_evaluation else dataset.batching_method
         keys = {
             **{key: getattr(dataset, key) for key in _ORDER_KEYS},
+            "num_canonical_nodes": self.lanes,
             "batch_size": batch_size if self._method != "random" else 1,
             "shuffle": dataset.shuffle,
             "shuffle_seed": config.seed,
@@ -98,6 +99,8 @@ class StreamOrder:
             self._shape = _Shape(self._settings, samples_per_shard)
             self._probe = self._probe_digest()
             self._name = digest([ORDER_VERSION, self._settings, self._probe, [s.tolist() for s in samples_per_shard]])
+            if self.lanes > self._shape.epoch_size > 0:
+                raise ValueError(f"`num_canonical_nodes` is over the {self._shape.epoch_size} samples of an epoch")
             is_plain = self._method == "random" and not self._is_evaluation
             self._size = self._shape.epoch_size if is_plain else len(self._load(0))
         except PadlessError:

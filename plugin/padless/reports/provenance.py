@@ -1,16 +1,17 @@
 """`padless show` and `padless find`: from a step to its rows, and back."""
 
 import bisect
+import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from padless.errors import PadlessError, notice, suggest
 from padless.feeds.feed import Feed, Item, Rows
-from padless.plan.ranges import bounds_of
 from padless.reports.run import Run
 from padless.sources.token_arrays import TokenArray
 
@@ -120,16 +121,24 @@ def find_text(run: Run, text: str, file: str | None = None) -> list[Entry]:
 
 
 def _holders(feed: Feed, text: str) -> Iterator[Item]:
-    def decoded() -> Iterable[tuple[Item, str]]:
-        for items in feed.scan():
-            yield from zip(items, feed.tokenizer.decode([item.sequence.tokens.tolist() for item in items]), strict=True)
+    items = itertools.chain.from_iterable(feed.scan())
+    rows = (list(own) for _, own in itertools.groupby(items, lambda item: (item.source, item.input.name, item.row)))
+    while batch := list(itertools.islice(rows, 256)):
+        tokens = [np.concatenate([item.sequence.tokens for item in pieces]) for pieces in batch]
+        for pieces, ids, whole in zip(
+            batch, tokens, feed.tokenizer.decode([each.tolist() for each in tokens]), strict=True
+        ):
+            if text in whole:
+                yield from _pieces_with(feed, text, whole, ids, pieces)
 
-    for _, group in itertools.groupby(decoded(), lambda pair: (pair[0].source, pair[0].input.name, pair[0].row)):
-        pieces, texts = zip(*group, strict=True)
-        whole, at = "".join(texts), -1
-        while (at := whole.find(text, at + 1)) >= 0:
-            edges = bounds_of([len(each) for each in texts]).tolist()
-            yield from pieces[bisect.bisect_right(edges, at) - 1 : bisect.bisect_left(edges, at + len(text))]
+
+def _pieces_with(feed: Feed, text: str, whole: str, tokens: np.ndarray, pieces: list[Item]) -> Iterator[Item]:
+    """A row is searched as a whole, since the text may straddle two of its sequences."""
+    ends = np.cumsum([len(item.sequence.tokens) for item in pieces[:-1]], dtype=np.int64).tolist()
+    characters = functools.cache(lambda end: len(_decode(feed, tokens[:end])))
+    for match in re.finditer(re.escape(text), whole):
+        first = bisect.bisect_right(ends, match.start(), key=characters)
+        yield from pieces[first : bisect.bisect_left(ends, match.end(), key=characters) + 1]
 
 
 def _find(run: Run, wanted: Sequence[Rows], places: set[tuple[int, str, int, int]] | None = None) -> list[Entry]:

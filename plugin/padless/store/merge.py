@@ -28,9 +28,7 @@ def merge(job: Job, outside_digest: str | None) -> None:
     draft.mkdir(exist_ok=True)
     ledger = _append_chunks(job, draft, json.loads(job.count_file.read_bytes()))
     if not ledger["trained"]:
-        error = _nothing_to_train(job, draft, ledger)
-        shutil.rmtree(job.workshop, ignore_errors=True)
-        raise error
+        raise _nothing_to_train(job, draft, ledger)
     lengths = map_array(draft / RECORDS, RECORD)["length"]
     histogram = count_lengths(lengths)
     with (draft / BY_LENGTH).open("wb") as output:

@@ -47,7 +47,11 @@ class Preparation:
     def open(self) -> Store:
         if not self.is_done():
             with explain_cache_errors(self._cache):
-                self._make()
+                try:
+                    self._make()
+                except FileNotFoundError:
+                    if not self.is_done():  # Otherwise another process has finished, and cleared the workshop away.
+                        raise
         return Store(self._job.folder, self._job.inputs)
 
     def _make(self) -> None:
@@ -63,8 +67,6 @@ class Preparation:
                     shutil.rmtree(job.workshop, ignore_errors=True)
                     raise PadlessError(f"{path} changed while it was being read. Run again when it is complete.")
             if not job.count_file.exists():
-                if not all(map(job.has, range(count))) or not job.workshop.exists():
-                    count = encode_all(job)  # Another process gave up, and cleared its work away.
                 write_json(job.count_file, count)
             merge(job, self._outside_digest)
 

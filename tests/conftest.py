@@ -1,0 +1,74 @@
+import os
+
+# Before any library reads them: tests reach only loopback and the model hub.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    S3_ENDPOINT_URL="http://127.0.0.1:9",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",
+)
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from helpers import LOADERS_WITH_WORKERS, SMOLLM2, make_number_tokenizer, save_tiny_llama
+from padless.errors import notice
+
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    notice.cache_clear()
+    yield
+    while LOADERS_WITH_WORKERS:  # Left to the garbage collector, each worker takes five seconds to stop.
+        LOADERS_WITH_WORKERS.pop()._iterator = None
+
+
+@pytest.fixture(scope="session")
+def numbers():
+    """A tokenizer for which the word `7` is the token 7. Pad and EOS are both 2."""
+    return make_number_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, numbers):
+    """The folder of a tiny random Llama, with the tokenizer `numbers`."""
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny"), numbers)
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A client of a real S3 API on loopback, which has the bucket `bucket`."""
+    import boto3
+    from moto.backends import get_backend
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    monkeypatch.setenv("S3_ENDPOINT_URL", endpoint)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    client = boto3.client("s3", endpoint_url=endpoint)
+    client.create_bucket(Bucket="bucket")
+    yield client
+    get_backend("s3").reset()
+    server.stop()

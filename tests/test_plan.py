@@ -1,0 +1,144 @@
+"""Properties of the order, over random lengths."""
+
+import hashlib
+import io
+import json
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import real_data
+from padless.plan.dealing import cost, deal, shares_of
+from padless.plan.grouping import Groups, cut_groups, sort_by_prefix
+from padless.plan.lengths import Lengths, count_lengths, write_by_length
+from padless.plan.mixing import Mix
+from padless.plan.order import ORDER_VERSION, Plan
+from padless.plan.permutation import derive_key, permute
+from padless.plan.prefixes import computed_tokens
+from padless.plan.splitting import microbatches_needed, split
+
+some_lengths = st.lists(st.integers(1, 40), min_size=1, max_size=120).map(np.array)
+
+
+def indexed(lengths):
+    histogram, order = count_lengths(lengths), io.BytesIO()
+    write_by_length(lengths, histogram, order)
+    return Lengths(histogram, np.frombuffer(order.getvalue(), "<i8"), lengths)
+
+
+def plan_of(lengths, batch_size, pack_tokens=None, *, passes=1, seed=3, shuffle=True):
+    mix = Mix([indexed(lengths)], [passes], seed)
+    return Plan(mix, global_batch_size=batch_size, seed=seed, shuffle=shuffle, pack_tokens=pack_tokens)
+
+
+def epoch_of(plan, epoch):
+    return [plan.step(epoch, step) for step in range(plan.steps_per_epoch)]
+
+
+@given(st.integers(1, 3000), st.integers(0, 99))
+def test_a_shuffle_is_a_permutation(size, seed):
+    assert sorted(permute(np.arange(size), size, derive_key(seed))) == list(range(size))
+
+
+@given(some_lengths, st.integers(1, 9), st.sampled_from([None, 40, 64]), st.booleans(), st.integers(0, 5))
+def test_an_epoch_has_each_sequence_once_in_full_steps_of_packs_that_fit(lengths, size, pack_tokens, shuffle, epoch):
+    found = epoch_of(plan_of(lengths, size, pack_tokens, shuffle=shuffle), epoch)
+    assert sorted(np.concatenate([sequences for sequences, _ in found])) == list(range(len(lengths)))
+    assert all(len(set(packs)) == size for _, packs in found[:-1])
+    assert all(np.bincount(packs, lengths[sequences]).max() <= (pack_tokens or 40) for sequences, packs in found)
+
+
+@given(some_lengths)
+def test_packing_needs_as_few_packs_as_best_fit_decreasing(lengths):
+    rooms = []
+    for length in sorted(lengths, reverse=True):
+        tightest = min((room for room in rooms if room >= length), default=50)
+        if tightest != 50:
+            rooms.remove(tightest)
+        rooms.append(tightest - length)
+    assert plan_of(lengths, 1, 50).packs_per_epoch == len(rooms)
+
+
+@given(some_lengths, st.sampled_from([0.3, 1.5, 2.0]), st.sampled_from([None, 40]))
+def test_a_fraction_of_a_pass_is_spread_evenly_and_still_fits(lengths, passes, pack_tokens):
+    found = epoch_of(plan_of(lengths, 4, pack_tokens, passes=passes), 1)
+    seen = np.bincount(np.concatenate([sequences for sequences, _ in found]), minlength=len(lengths))
+    assert int(passes) <= seen.min() <= seen.max() <= np.ceil(passes)
+    assert abs(seen.sum() - passes * len(lengths)) <= 1
+    assert all(np.bincount(packs, lengths[sequences]).max() <= 40 for sequences, packs in found)
+
+
+@given(some_lengths, st.sampled_from([1, 2, 4]), st.integers(1, 3), st.integers(1, 3), st.booleans(), st.booleans())
+def test_dealing_and_splitting_lose_nothing_and_keep_the_budget(lengths, ranks, each, micro, packing, shares):
+    for sequences, packs in epoch_of(plan_of(lengths, ranks * each, 40 if packing else None), 0)[:6]:
+        sizes = lengths[sequences]
+        tokens = [np.full(lengths[number], number % 3) for number in sequences] if shares else None
+        owners = deal(
+            sizes, packs, ranks, packs_a_rank=each if packing else None, tokens_a_rank=40 * each, tokens=tokens
+        )
+        dealt = shares_of(owners, ranks)
+        count = max(microbatches_needed(sizes[share].tolist(), 40 * micro) for share in dealt)
+        placed = []
+        for share in dealt:
+            parts = split(sizes[share].tolist(), 40 * micro, count, tokens and [tokens[number] for number in share])
+            assert len(parts) == count
+            assert all(sizes[share[part]].sum() <= 40 * micro for part in parts)
+            assert not packing or sizes[share].sum() <= 40 * each
+            placed += [share[number] for part in parts for number in part]
+        assert sorted(placed) == list(range(len(sequences)))
+
+
+def test_dealing_counts_attention():
+    lengths = np.array([8000, *[1000] * 14])
+    owners = deal(lengths, np.arange(15), 2, packs_a_rank=None, tokens_a_rank=1 << 20)
+    assert Counter(owners.tolist()) == {0: 1, 1: 14}
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=4), min_size=1, max_size=12))
+def test_shared_tokens_are_the_nodes_of_a_trie(paths):
+    nodes = {tuple(path[: depth + 1]) for path in paths for depth in range(len(path))}
+    assert computed_tokens([np.repeat(path, 8) for path in paths]) == 8 * len(nodes)
+
+
+def test_the_openchat_lengths_take_37_steps_with_busy_ranks():
+    lengths = np.array(json.loads(Path(real_data("openchat_lengths.json")).read_text()))
+    assert plan_of(lengths, 8, 32768).steps_per_epoch == 37
+    loads = np.array(
+        [
+            np.bincount(deal(lengths[own], packs, 8, packs_a_rank=1, tokens_a_rank=2048), cost(lengths[own]))
+            for own, packs in epoch_of(plan_of(lengths, 8, 2048), 0)[:-1]
+        ]
+    )
+    assert loads.mean() / loads.max(axis=1).mean() > 0.96
+
+
+GOLDEN_LENGTHS = np.arange(200) ** 2 % 53 + 1
+
+
+def grouped_plan(pack_tokens):
+    lengths = GOLDEN_LENGTHS + 48
+    tokens = np.repeat(np.arange(200) % 31, lengths)
+    order, common = sort_by_prefix(tokens, np.cumsum(lengths) - lengths, lengths)
+    bounds = cut_groups(common, lengths[order] if pack_tokens else np.ones(200, int), pack_tokens or 4)
+    return Plan(Groups(order, bounds, lengths), global_batch_size=4, seed=3, shuffle=True, pack_tokens=pack_tokens)
+
+
+@pytest.mark.parametrize(
+    ("plan", "golden"),
+    [
+        (lambda: plan_of(GOLDEN_LENGTHS, 4), "fcdc842e1be44005"),
+        (lambda: plan_of(GOLDEN_LENGTHS, 4, 64), "1320685aa732892f"),
+        (lambda: plan_of(GOLDEN_LENGTHS, 4, 64, shuffle=False), "43d28e873f5ce723"),
+        (lambda: plan_of(GOLDEN_LENGTHS, 4, 64, passes=1.37), "6781c8710ab3fa4f"),
+        (lambda: grouped_plan(None), "a2af7a53de94977a"),
+        (lambda: grouped_plan(256), "7571f584fd957203"),
+    ],
+)
+def test_the_order_of_version_1_never_changes(plan, golden):
+    """Checkpoints depend on these. A new order needs a new version, beside this one."""
+    order = [[sequences.tolist() for sequences, _ in epoch_of(plan(), epoch)] for epoch in (0, 1, 7)]
+    assert (ORDER_VERSION, hashlib.sha256(json.dumps(order).encode()).hexdigest()[:16]) == (1, golden)

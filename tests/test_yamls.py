@@ -1,0 +1,36 @@
+"""Every YAML in `yamls/` runs, with a tiny model in the place of its own."""
+
+import runpy
+
+import pytest
+from omegaconf import OmegaConf
+
+from helpers import ROOT, ask, save_tiny_llama, save_yaml
+from runs import train
+
+
+@pytest.fixture(scope="module")
+def data_and_model(tmp_path_factory, smollm2):
+    folder = tmp_path_factory.mktemp("yamls")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        runpy.run_path(str(ROOT / "demo" / "make_data.py"))["main"](["--corpora"])
+    return folder / "runs" / "data", save_tiny_llama(folder / "model", smollm2)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "yamls").glob("*.yaml")), ids=lambda path: path.stem)
+def test_it_trains_on_the_tokens_that_plan_counts(path, data_and_model, tmp_path, capsys):
+    data, model = data_and_model
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "data").symlink_to(data)
+    config = OmegaConf.to_container(OmegaConf.load(path))
+    config["variables"]["model"], config["max_duration"] = model, "2ba"
+    is_demo = path.stem == "finetune"
+    summary = {"code_paths": [str(ROOT / "demo" / "summary.py")], "loggers": {"summary": {"predictions": "."}}}
+    record = train({**config, **summary} if is_demo else config)
+    ask("prepare", save_yaml(config))
+    assert ask("plan", "run.yaml")["run"] == {"max_duration": "2ba", **record.totals}
+    assert all(5 < loss < 50 for loss in record.losses)
+    if is_demo:
+        before, after = record.values("metrics/eval/LanguageCrossEntropy")
+        assert f"{before:.3f} before, {after:.3f} after" in capsys.readouterr().out
