@@ -23,7 +23,7 @@ def _squad(part: str, prediction: str, references: list[str]) -> float:
 
     # SQuAD 2.0 leaves out references that normalise to nothing, unless there is no other.
     meaningful = [each for each in references if not score("", [each])["exact_match"]]
-    return float(score(prediction, meaningful or [""])[part]) / 100
+    return round(float(score(prediction, meaningful or [""])[part]) / 100, 7)  # It comes as a float32 percentage.
 
 
 def _rouge_l(prediction: str, references: list[str]) -> float:

@@ -13,6 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -148,6 +149,8 @@ def _results(job: Job) -> Iterator[tuple[int, int, bool]]:
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (job, os.getpid()))
     running: deque[tuple[int, int, Future[bool]]] = deque()
     try:
+        with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):  # Each worker has one core.
+            pool.submit(int).result()  # This forks them all.
         for chunk in itertools.chain(head, chunks):
             if job.has(chunk.number):
                 done: Future[bool] = Future()
@@ -176,7 +179,6 @@ _worker_job: Job
 def _start_worker(job: Job, parent: int) -> None:
     global _worker_job
     _worker_job = job
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
 

@@ -1,0 +1,37 @@
+# Pre-train a small MPT from scratch.
+# `python demo/make_data.py --corpora` writes the data.
+variables:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+seed: 17
+max_seq_len: 512
+precision: fp32 # amp_bf16 on a GPU
+
+tokenizer:
+  name: ${variables.model}
+model:
+  name: padless_mpt
+  d_model: 64
+  n_heads: 4
+  n_layers: 2
+  vocab_size: 49152
+  max_seq_len: ${max_seq_len}
+
+train_loader:
+  name: padless_text
+  dataset:
+    path: runs/data/code.jsonl
+    packing: true
+    max_seq_len: ${max_seq_len}
+    shuffle: true
+
+callbacks:
+  padless_monitor: {}
+
+optimizer: {name: decoupled_adamw, lr: 1.0e-4, weight_decay: 0.0}
+scheduler: {name: cosine_with_warmup, t_warmup: 0ba}
+max_duration: 10ba
+global_train_batch_size: 4
+device_train_microbatch_size: 2
+log_config: false
+python_log_level: warning
