@@ -4,6 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -82,11 +83,16 @@ class Backbone(ABC):
             return None
         if getattr(self.inner.config, "output_router_logits", False):
             return "the model has a router loss, which counts every token"
-        for module in self.inner.modules():
-            rates = [v for k, v in vars(module).items() if isinstance(v, float) and ("drop" in k or "jitter" in k)]
-            if any(rates) or (isinstance(module, nn.Dropout) and module.p):
-                return "the model has dropout, which each sequence draws for itself"
+        if any(getattr(module, name) for module, name in self._rates_of_noise):
+            return "the model has dropout, which each sequence draws for itself"
         return None
+
+    @cached_property
+    def _rates_of_noise(self) -> list[tuple[nn.Module, str]]:
+        modules = list(self.inner.modules())
+        numbers = [(each, name) for each in modules for name, value in vars(each).items() if isinstance(value, float)]
+        named = [(each, name) for each, name in numbers if "drop" in name or "jitter" in name]
+        return named + [(each, "p") for each in modules if isinstance(each, nn.Dropout)]
 
     def run(self, model: nn.Module, row: Row, *, is_chunked: bool) -> FlatOutput:
         if self.longest_sequence and max(row.layout.key_lengths) > self.longest_sequence:

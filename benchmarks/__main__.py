@@ -1,0 +1,71 @@
+"""Run the benchmarks, and write their table and chart."""
+
+import argparse
+import dataclasses
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from benchmarks import data_path, results, scale, training
+from benchmarks.sets import PairSet, public_sets
+
+BENCHMARKS = {
+    "foundry": training.against_foundry,
+    "trl": training.against_trl,
+    "sharing": training.sharing,
+    "prepare": data_path.preparing,
+    "loader": data_path.loading,
+    "packing": data_path.packing,
+    "scale": scale.scale,
+}
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    parser.add_argument("--data", type=Path, help="your own file of prompts and responses")
+    parser.add_argument("--prompt", default="{prompt}", help="the prompt template for --data")
+    parser.add_argument("--response", default="{response}", help="the response template for --data")
+    parser.add_argument("--data-dir", type=Path, default=Path("../shared/data"), help="the public sets")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--max-seq-len", type=int, default=1024)
+    parser.add_argument("--batch-size", type=int, default=8, help="examples in a step, which is one microbatch")
+    parser.add_argument("--steps", type=int, default=30 if torch.cuda.is_available() else 3, help="timed, in a duel")
+    parser.add_argument("--precision", default="amp_bf16" if torch.cuda.is_available() else "fp32")
+    parser.add_argument("--trl-python", default="runs/trl/bin/python")
+    parser.add_argument("--output", type=Path, default=Path("runs/bench"))
+    options = parser.parse_args()
+    if options.data is None and not options.data_dir.is_dir():
+        parser.error("name your own data with --data, or the folder of the public sets with --data-dir")
+    own = options.data and [PairSet(options.data.stem, options.data, options.prompt, options.response)]
+    options.sets, options.tokenizer = own or public_sets(options.data_dir), AutoTokenizer.from_pretrained(options.model)
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    options.output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=options.output) as scratch:
+        options.scratch = Path(scratch).resolve()
+        os.environ.update(PADLESS_CACHE=f"{options.scratch}/cache", HF_DATASETS_CACHE=f"{options.scratch}/datasets")
+        for name in options.only:
+            found = []
+            for result in BENCHMARKS[name](options):
+                print(result.line(), flush=True)
+                found.append(dataclasses.asdict(result))
+            (options.output / f"{name}.json").write_text(json.dumps(found))
+    # With --only, the other benchmarks keep the results that the output folder has.
+    saved = [path for name in BENCHMARKS if (path := options.output / f"{name}.json").exists()]
+    everything = [results.Result(**each) for path in saved for each in json.loads(path.read_text())]
+    (options.output / "results.md").write_text(results.table(everything))
+    if any(result.is_speed_up for result in everything):
+        results.draw(everything, options.output / "speed.png")
+    print(f"\n{results.table(everything)}\nSaved in {options.output}")
+
+
+if __name__ == "__main__":
+    main()

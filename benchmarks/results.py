@@ -1,0 +1,56 @@
+"""Results, and their table and chart."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Result:
+    measure: str
+    against: str
+    value: float
+    unit: str  # `x`, `%`, or what follows the number.
+    target: str = ""
+    detail: str = ""
+    spread: Sequence[float] = ()
+    is_speed_up: bool = False
+
+    def show(self, value: float) -> str:
+        return {"x": f"{value:.2f}x", "%": f"{value:.2%}"}.get(
+            self.unit, f"{value:,.{2 * (abs(value) < 10)}f} {self.unit}"
+        )
+
+    def line(self) -> str:
+        spread = f" ({self.show(min(self.spread))} to {self.show(max(self.spread))})" if len(self.spread) > 1 else ""
+        return (
+            f"| {self.measure} | {self.against} | **{self.show(self.value)}**{spread} | {self.target} | {self.detail} |"
+        )
+
+
+def median_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> tuple[float, list[float]]:
+    ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
+    return statistics.median(ratios), ratios
+
+
+def table(results: Sequence[Result]) -> str:
+    head = ["| Measure | Against | Result (range) | Target | Figures |", "|---|---|---|---|---|"]
+    return "\n".join([*head, *(result.line() for result in results)]) + "\n"
+
+
+def draw(results: Sequence[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    shown = [result for result in reversed(results) if result.is_speed_up]
+    figure = Figure(figsize=(8, 0.9 + 0.35 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{each.measure.removeprefix('Training, ')} against {each.against}".replace("`", "") for each in shown]
+    errors = [[abs(edge(each.spread) - each.value) for each in shown] for edge in (min, max)]
+    bars = axes.barh(labels, [each.value for each in shown], xerr=errors, color="#3b75af", ecolor="#444444")
+    axes.bar_label(bars, [each.show(each.value) for each in shown], padding=4)
+    axes.axvline(1, color="#999999", linewidth=1)
+    axes.set_xlabel("Speed-up in real tokens a second")
+    axes.margins(x=0.15)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

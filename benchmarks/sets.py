@@ -1,0 +1,50 @@
+"""The data that benchmarks run on."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from padless.config.dataset import FinetuningConfig
+from padless.examples.templates import Template
+from padless.sources.locate import locate
+
+
+@dataclass(frozen=True)
+class PairSet:
+    name: str
+    path: Path
+    prompt_template: str
+    response_template: str
+    targets: tuple[str, str] = ("", "")  # Against Foundry, and against TRL.
+
+    def rows(self) -> list[dict[str, str]]:
+        """Prompts and responses that every contender can read, in one fixed shuffle."""
+        prompt, response = Template(self.prompt_template, "--prompt"), Template(self.response_template, "--response")
+        inputs = locate(FinetuningConfig.parse({"path": self.path, "max_seq_len": 3}, "data"))
+        rows = []
+        for _, fields in (row for each in inputs for block in each.blocks() for row in block.rows()):
+            if isinstance(fields, Exception):
+                raise fields
+            rows.append({"prompt": prompt.fill(fields), "response": response.fill(fields)})
+        random.Random(0).shuffle(rows)
+        return rows
+
+
+def public_sets(folder: Path) -> list[PairSet]:
+    return [
+        PairSet("GSM8K", folder / "gsm8k_train.jsonl", "Question: {question}\nAnswer:", " {answer}", ("2.3x", "1.5x")),
+        PairSet(
+            "FairytaleQA",
+            folder / "fairytaleqa_train.jsonl",
+            "{context}\n\nQuestion: {question}\nAnswer:",
+            " {answer}",
+            ("3x", "1.5x"),
+        ),
+    ]
+
+
+def save(rows: list[dict[str, Any]], path: Path) -> str:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
