@@ -31,6 +31,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--prompt", default="{prompt}", help="the prompt template for --data")
     parser.add_argument("--response", default="{response}", help="the response template for --data")
     parser.add_argument("--data-dir", type=Path, default=Path("../shared/data"), help="the public sets")
+    parser.add_argument("--sets", nargs="+", dest="set_names", metavar="NAME", help="only these public sets")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--max-seq-len", type=int, default=1024)
     parser.add_argument("--batch-size", type=int, default=8, help="examples in a step, which is one microbatch")
@@ -43,6 +44,7 @@ def parse_options() -> argparse.Namespace:
         parser.error("name your own data with --data, or the folder of the public sets with --data-dir")
     own = options.data and [PairSet(options.data.stem, options.data, options.prompt, options.response)]
     options.sets, options.tokenizer = own or public_sets(options.data_dir), AutoTokenizer.from_pretrained(options.model)
+    options.sets = [each for each in options.sets if each.name in (options.set_names or [each.name])]
     return options
 
 

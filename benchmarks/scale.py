@@ -84,10 +84,10 @@ def _plan_an_epoch(count: int) -> float:
 
 
 def _write_lines(path: Path, count: int, text: list[str]) -> None:
-    """Lines of about 90 bytes, as in a 90 GB file of a billion."""
+    """Short lines, so that what each line costs is not hidden behind tokenising."""
     draw = random.Random(0)
     starts = (draw.randrange(len(text) - 40) for _ in range(100_000))
-    block = "".join(" ".join(text[start : start + draw.randint(4, 31)]) + "\n" for start in starts).encode()
+    block = "".join(" ".join(text[start : start + draw.randint(2, 12)]) + "\n" for start in starts).encode()
     with path.open("wb") as file:
         for _ in range(count // 100_000):
             file.write(block)

@@ -8,10 +8,11 @@ import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from benchmarks.results import Result
-from benchmarks.sets import PairSet, save
+from benchmarks.sets import PairSet, public_sets, save
 
 _LEARNING_RATE = 1e-12  # The weights stay put, so every step's loss can be compared.
 
@@ -99,22 +100,29 @@ def _first_rows(options: Namespace, data: PairSet) -> str:
 
 def against_foundry(options: Namespace) -> Iterator[Result]:
     for data in options.sets:
-        dataset = {"hf_name": "json", "hf_kwargs": {"data_files": _first_rows(options, data)}, "split": "train"}
+        path = _first_rows(options, data)
+        dataset = {"hf_name": "json", "hf_kwargs": {"data_files": path}, "split": "train"}
         ours, sdpa = _foundry(options, dataset, {}), {"attn_implementation": "sdpa"}
-        own, stock = _duel(
-            options, [ours, _foundry(options, {**dataset, "pad_to_longest": True}, sdpa, is_stock=True)], options.steps
+        # Long padded rows do not fit in memory. Foundry pads the whole batch, so its padding stays the same.
+        in_parts = {"device_train_microbatch_size": max(1, options.batch_size // 4)}
+        is_long = max(len(options.tokenizer(line)["input_ids"]) for line in Path(path).read_text().splitlines()) > 640
+        to_longest = _foundry(
+            options, {**dataset, "pad_to_longest": True}, sdpa, is_stock=True, **(in_parts if is_long else {})
         )
+        own, stock = _duel(options, [ours, to_longest], options.steps)
         yield _speed_up(data.name, "Foundry, `pad_to_longest`", data.targets[0], own, stock)
-        peaks = own[-1]["memory"], stock[-1]["memory"]
-        detail, target = (
-            f"{peaks[0] / 1e9:.1f} and {peaks[1] / 1e9:.1f} GB",
-            "0.6x or less" if data.name == "GSM8K" else "",
-        )
-        yield Result(f"Peak memory, {data.name}", "Foundry, `pad_to_longest`", peaks[0] / peaks[1], "x", target, detail)
-        # Whole microbatches of full-length rows would not fit in memory beside the other contender.
-        padded = _foundry(
-            options, dataset, sdpa, is_stock=True, device_train_microbatch_size=max(1, options.batch_size // 4)
-        )
+        if not is_long:
+            peaks = own[-1]["memory"], stock[-1]["memory"]
+            detail = f"{peaks[0] / 1e9:.1f} and {peaks[1] / 1e9:.1f} GB"
+            yield Result(
+                f"Peak memory, {data.name}",
+                "Foundry, `pad_to_longest`",
+                peaks[0] / peaks[1],
+                "x",
+                "0.6x or less",
+                detail,
+            )
+        padded = _foundry(options, dataset, sdpa, is_stock=True, **in_parts)
         yield _speed_up(data.name, "Foundry, default padding", "", *_duel(options, [ours, padded], 1, warm_up=0))
 
 
@@ -144,18 +152,24 @@ def sharing(options: Namespace) -> Iterator[Result]:
         ]
         return _speed_up(measure, "no sharing", target, *_duel(options, both, steps, warm_up))
 
-    data, is_public = options.sets[-1], options.data is None
+    is_public = options.data is None
+    unshared, data = public_sets(options.data_dir) if is_public else options.sets * 2
     grouped = {"path": save(data.rows(), options.scratch / "all.jsonl"), "group_by_prefix": True}
     yield compare(f"{data.name}, `group_by_prefix`", "2x" * is_public, grouped, {}, 2 * options.steps)
     if not is_public:
         return
     yield compare(
-        "GSM8K, nothing to share", "0.98x", {"path": _first_rows(options, options.sets[0])}, {}, 2 * options.steps
+        "GSM8K, nothing to share", "0.98x", {"path": _first_rows(options, unshared)}, {}, 2 * options.steps
     )
     template = importlib.metadata.distribution("trl").locate_file("trl/chat_templates/qwen2_5.jinja")
     chats = {"path": str(options.data_dir / "tau_airline_openai_tools.jsonl"), "chat_template": str(template)}
     # Eight whole chats are some 35,000 tokens, whose activations fit in memory for a few layers only.
     shallow = {"config_overrides": {"num_hidden_layers": 3, "max_position_embeddings": 16384}}
     yield compare(
-        "tau-bench, 3 layers", "1.15x", {**chats, "max_seq_len": 16384, "target_responses": "all"}, shallow, 3, 0
+        "tau-bench, 3 layers",
+        "1.15x",
+        {**chats, "max_seq_len": 16384, "target_responses": "all"},
+        shallow,
+        options.steps,
+        0,
     )

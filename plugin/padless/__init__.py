@@ -8,7 +8,6 @@ __all__ = [
     "GenerationEval",
     "Monitor",
     "PadlessError",
-    "RunSupport",
     "build_finetuning_loader",
     "build_text_loader",
 ]
@@ -18,7 +17,6 @@ _MODULES = {
     "GenerationEval": "padless.evaluation.callback",
     "Monitor": "padless.monitor",
     "PadlessError": "padless.errors",
-    "RunSupport": "padless.run_support",
     "build_finetuning_loader": "padless.loader",
     "build_text_loader": "padless.loader",
 }

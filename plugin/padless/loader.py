@@ -1,6 +1,5 @@
 """The two loaders, as Composer takes them."""
 
-import sys
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -19,10 +18,10 @@ from padless.config.loader import LoaderConfig, parse_loader
 from padless.errors import PadlessError, notice
 from padless.feeds.feed import Feed
 from padless.feeds.opening import open_feed
-from padless.pairing import check_model_reads_flat_rows
 from padless.ranks import all_finish_together
 from padless.reports.warnings import ledger_warnings
 from padless.resume import Cursor, load_state, save_state
+from padless.trainer import begin_training_epoch, calling_trainer, check_model_reads_flat_rows
 
 __all__ = ["build_finetuning_loader", "build_text_loader"]
 
@@ -87,6 +86,11 @@ class Loader(DataLoader):
 
     def __iter__(self) -> Iterator[Batch]:
         cursor = self.dataset.cursor
+        if trainer := calling_trainer():
+            if self.dataset.collator.is_flat:
+                check_model_reads_flat_rows(trainer)
+            if trainer.state.train_dataloader is self and trainer.state.dataloader_label == "train":
+                begin_training_epoch(trainer, cursor, len(self))
         cursor.begin()
         is_direct = not (self.num_workers or self.pin_memory)
         return _advancing(cursor, map(self.dataset.__getitem__, cursor) if is_direct else super().__iter__())
@@ -121,13 +125,7 @@ def build_loader(config: LoaderConfig, tokenizer: Any, device_batch_size: int) -
             notice(warning)
     splitter = Splitter(collator, config.dataset.max_seq_len, shares_prefixes=config.shares_prefixes)
 
-    def split_batch(batch: Batch, microbatch_size: int | float) -> list[Batch]:
-        if collator.is_flat:
-            # Composer shows a loader no model, and a wrong one must not get to train. The caller is the Trainer.
-            check_model_reads_flat_rows(getattr(sys._getframe(1).f_locals.get("self"), "_original_model", None))
-        return splitter(batch, microbatch_size)
-
     loader = Loader(Steps(feed, collator, dist.get_global_rank() // replication, ranks), device_batch_size)
     return DataSpec(
-        loader, split_batch=split_batch, get_num_samples_in_batch=count_samples, get_num_tokens_in_batch=count_tokens
+        loader, split_batch=splitter, get_num_samples_in_batch=count_samples, get_num_tokens_in_batch=count_tokens
     )

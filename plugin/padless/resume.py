@@ -74,9 +74,7 @@ def save_state(cursor: Cursor, fingerprint: dict[str, Any], samples_in_epoch: in
 
 def load_state(cursor: Cursor, fingerprint: dict[str, Any], state: Any) -> None:
     if not isinstance(state, dict) or "padless_state_version" not in state:
-        raise PadlessError(
-            f"This checkpoint comes from a stock loader, whose place in the data means nothing to padless. {_AFRESH}"
-        )
+        raise stock_checkpoint_error()
     if state["padless_state_version"] > STATE_VERSION or state["order_version"] > ORDER_VERSION:
         raise PadlessError(f"This checkpoint was written by a later padless. Upgrade to resume it. {_AFRESH}")
     changes = describe_changes(json.loads(state["fingerprint"]), fingerprint)
@@ -85,3 +83,9 @@ def load_state(cursor: Cursor, fingerprint: dict[str, Any], state: Any) -> None:
             f"This checkpoint cannot resume in the same order: {changes}. Restore what changed. {_AFRESH}"
         )
     cursor.seek(state["epoch"], state["step"])
+
+
+def stock_checkpoint_error() -> PadlessError:
+    return PadlessError(
+        f"This checkpoint comes from a stock loader, whose place in the data does not carry over. {_AFRESH}"
+    )

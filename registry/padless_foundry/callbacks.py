@@ -9,10 +9,7 @@ from padless.config.evaluation import parse_sets
 from padless.errors import PadlessError
 from padless.evaluation.callback import GenerationEval
 from padless.monitor import Monitor
-from padless.run_support import RunSupport
 from padless_foundry.run_config import with_registered_preprocessing
-
-__all__ = ["FoundryGenerationEval", "FoundryMonitor", "RunSupport"]
 
 _ORDER_KEYS = (
     *("tokenizer", "seed", "train_loader", "code_paths", "max_duration"),

@@ -1,5 +1,7 @@
 """The config transform. Foundry runs it on every training config, so it must leave those that do not name us alone."""
 
+from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
 from padless.errors import PadlessError, notice
@@ -40,7 +42,20 @@ def transform(config: dict[str, Any]) -> dict[str, Any]:
         if parsed.keys.drop_last and role != "train":
             notice(f"`{where}.drop_last` has no effect: evaluation scores every row.")
         if role == "train":
-            config["callbacks"] = {"padless_run_support": {}, **(config.get("callbacks") or {})}
-            if config.get("accumulate_train_batch_on_tokens") is False:
-                notice("With `accumulate_train_batch_on_tokens: false`, the gradient depends on how a step is split.")
+            _check_sharded_checkpoint(config)
     return config
+
+
+def _check_sharded_checkpoint(config: dict[str, Any]) -> None:
+    """Another loader's sharded checkpoint fails on a missing key, before our loader can say why."""
+    from padless.resume import stock_checkpoint_error
+
+    ignored = config.get("load_ignore_keys") or ()
+    is_fresh = config.get("load_weights_only") or any(fnmatch("state/dataset_state", each) for each in ignored)
+    folders = [] if is_fresh else [config.get("load_path")]
+    if config.get("autoresume") and config.get("save_folder"):
+        folders.append(f"{config['save_folder']}/latest-sharded-rank0")
+    for folder in filter(None, folders):
+        index = Path(str(folder).replace("{run_name}", config.get("run_name") or ""), ".metadata")
+        if index.is_file() and b"padless_state_version" not in index.read_bytes():
+            raise stock_checkpoint_error()
