@@ -17,6 +17,7 @@ BENCHMARKS = {
     "foundry": training.against_foundry,
     "trl": training.against_trl,
     "sharing": training.sharing,
+    "chats": training.sharing_in_chats,
     "prepare": data_path.preparing,
     "loader": data_path.loading,
     "packing": data_path.packing,

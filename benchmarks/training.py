@@ -136,40 +136,28 @@ def against_trl(options: Namespace) -> Iterator[Result]:
         yield _speed_up(data.name, "TRL, `padding_free`", data.targets[1], *found)
 
 
-def sharing(options: Namespace) -> Iterator[Result]:
-    def compare(
-        measure: str,
-        target: str,
-        dataset: dict[str, Any],
-        model: dict[str, Any],
-        steps: int,
-        warm_up: int = 1,
-        **keys: Any,
-    ) -> Result:
-        both = [
-            _foundry(options, {**dataset, "shuffle": True}, {**model, "share_prefixes": each}, **keys)
-            for each in (True, False)
-        ]
-        return _speed_up(measure, "no sharing", target, *_duel(options, both, steps, warm_up))
+def _with_and_without_sharing(options: Namespace, dataset: dict[str, Any], model: dict[str, Any]) -> list[list[str]]:
+    return [_foundry(options, {**dataset, "shuffle": True}, {**model, "share_prefixes": on}) for on in (True, False)]
 
+
+def sharing(options: Namespace) -> Iterator[Result]:
     is_public = options.data is None
     unshared, data = public_sets(options.data_dir) if is_public else options.sets * 2
     grouped = {"path": save(data.rows(), options.scratch / "all.jsonl"), "group_by_prefix": True}
-    yield compare(f"{data.name}, `group_by_prefix`", "2x" * is_public, grouped, {}, 2 * options.steps)
-    if not is_public:
+    cases = [(f"{data.name}, `group_by_prefix`", "2x" if is_public else "", grouped)]
+    if is_public:
+        cases.append(("GSM8K, nothing to share", "0.98x", {"path": _first_rows(options, unshared)}))
+    for measure, target, dataset in cases:
+        found = _duel(options, _with_and_without_sharing(options, dataset, {}), 2 * options.steps)
+        yield _speed_up(measure, "no sharing", target, *found)
+
+
+def sharing_in_chats(options: Namespace) -> Iterator[Result]:
+    if options.data is not None:
         return
-    yield compare(
-        "GSM8K, nothing to share", "0.98x", {"path": _first_rows(options, unshared)}, {}, 2 * options.steps
-    )
     template = importlib.metadata.distribution("trl").locate_file("trl/chat_templates/qwen2_5.jinja")
     chats = {"path": str(options.data_dir / "tau_airline_openai_tools.jsonl"), "chat_template": str(template)}
     # Eight whole chats are some 35,000 tokens, whose activations fit in memory for a few layers only.
     shallow = {"config_overrides": {"num_hidden_layers": 3, "max_position_embeddings": 16384}}
-    yield compare(
-        "tau-bench, 3 layers",
-        "1.15x",
-        {**chats, "max_seq_len": 16384, "target_responses": "all"},
-        shallow,
-        options.steps,
-        0,
-    )
+    both = _with_and_without_sharing(options, {**chats, "max_seq_len": 16384, "target_responses": "all"}, shallow)
+    yield _speed_up("tau-bench, 3 layers", "no sharing", "1.15x", *_duel(options, both, options.steps, warm_up=0))

@@ -27,7 +27,7 @@ from padless.uploads import Destination
 
 __all__ = ["Monitor"]
 
-_LOSSES = ("truncated", "dropped", "skipped_rows")
+_LOST = ("truncated", "dropped", "skipped_rows")
 _SECRETS = ("token", "use_auth_token", "storage_options")
 
 
@@ -89,48 +89,49 @@ class Monitor(Callback):
                 self._losses.append((tally.sources, losses))
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        tally, names, dataset = self._tally, self._feed.source_names, self._feed.config.dataset
-        sources, lengths = np.array(tally.sources, np.int64), np.array(tally.lengths, np.float64)
-        by_source = [np.bincount(sources, each, len(names)) for each in (lengths, tally.targets)] + [
-            np.zeros(len(names))
-        ]
-        for own_sources, losses in self._losses:
-            by_source[2] += np.bincount(own_sources, losses.tolist(), len(names))
-        # Sharing lightens a rank, in proportion to the tokens that it saves.
-        work = cost(lengths).sum() * self._computed / max(lengths.sum(), 1)
-        own = [work, len(lengths), self._computed, *((tally.ledger[key] if tally.ledger else 0) for key in _LOSSES)]
-        table = _from_every_rank(state, np.concatenate([own, *by_source]))[:: dataset.replication]
-        (_, sequences, computed, *lost), (real, trained, loss) = (
-            table.sum(0)[: len(own)],
-            table.sum(0)[len(own) :].reshape(3, -1),
-        )
-
-        padded = sequences * dataset.max_seq_len * (2 if self._feed.config.is_encoder_decoder else 1)
-        avoided = padded - max(real.sum(), computed)
+        config, names = self._feed.config, self._feed.source_names
+        by_rank = _from_every_rank(state, self._own_counts(), config.dataset.replication)
+        total = {key: values.sum() for key, values in by_rank.items()}
+        real, trained = (int(sum(total[f"{name}/{key}"] for name in names)) for key in ("tokens", "trained"))
+        padded = int(total["sequences"]) * config.dataset.max_seq_len * (2 if config.is_encoder_decoder else 1)
+        avoided = padded - max(real, int(total["computed"]))
         metrics: dict[str, float] = {
-            "tokens/real": int(real.sum()),
-            "tokens/trained": int(trained.sum()),
-            "tokens/computed": int(computed),
-            "tokens/padding_avoided": int(avoided),
-            "padding_avoided": float(avoided / max(padded, 1)),
-            "rank_balance": float(table[:, 0].mean() / table[:, 0].max()) if computed else 1.0,
+            "tokens/real": real,
+            "tokens/trained": trained,
+            "tokens/computed": int(total["computed"]),
+            "tokens/padding_avoided": avoided,
+            "padding_avoided": avoided / max(padded, 1),
+            "rank_balance": float(by_rank["work"].mean() / by_rank["work"].max()) if real else 1.0,
         }
-        if tally.ledger is not None:
-            metrics.update({f"lost/{key}": int(count) for key, count in zip(_LOSSES, lost, strict=True)})
-        for source, name in enumerate(names if len(names) > 1 else ()):
-            metrics[f"sources/{name}/tokens"], metrics[f"sources/{name}/trained"] = (
-                int(real[source]),
-                int(trained[source]),
-            )
-            if trained[source] and loss.any():
-                metrics[f"sources/{name}/loss"] = float(loss[source] / trained[source])
+        if self._tally.ledger is not None:
+            metrics.update({f"lost/{key}": int(total[key]) for key in _LOST})
+        for name in names if len(names) > 1 else ():
+            metrics.update({f"sources/{name}/{key}": int(total[f"{name}/{key}"]) for key in ("tokens", "trained")})
+            if total[f"{name}/loss"]:
+                metrics[f"sources/{name}/loss"] = float(total[f"{name}/loss"] / total[f"{name}/trained"])
         logger.log_metrics({f"padless/{key}": value for key, value in metrics.items()})
 
+    def _own_counts(self) -> dict[str, float]:
+        tally, names = self._tally, self._feed.source_names
+        # Sharing lightens a rank in proportion to the tokens that it saves.
+        work = cost(np.array(tally.lengths)).sum() * self._computed / max(sum(tally.lengths), 1)
+        counts = {"work": work, "sequences": len(tally.lengths), "computed": self._computed}
+        counts.update({key: tally.ledger[key] if tally.ledger else 0 for key in _LOST})
+        counts.update({f"{name}/{key}": 0 for name in names for key in ("tokens", "trained", "loss")})
+        for source, length, targets in zip(tally.sources, tally.lengths, tally.targets, strict=True):
+            counts[f"{names[source]}/tokens"] += length
+            counts[f"{names[source]}/trained"] += targets
+        for sources, losses in self._losses:
+            for source, loss in zip(sources, losses.tolist(), strict=True):
+                counts[f"{names[source]}/loss"] += loss
+        return counts
 
-def _from_every_rank(state: State, values: np.ndarray) -> np.ndarray:
-    if dist.get_world_size() == 1:
-        return values[None]
-    return torch.stack(list(dist.all_gather(state.device.tensor_to_device(torch.from_numpy(values))))).cpu().numpy()
+
+def _from_every_rank(state: State, counts: dict[str, float], replication: int) -> dict[str, np.ndarray]:
+    rows = [torch.tensor(list(counts.values()), dtype=torch.float64)]
+    if dist.get_world_size() > 1:
+        rows = list(dist.all_gather(state.device.tensor_to_device(rows[0])))
+    return dict(zip(counts, torch.stack(rows[::replication]).cpu().numpy().T, strict=True))
 
 
 def _plain(value: Any) -> Any:

@@ -121,10 +121,14 @@ def by_sequence(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rules
 def _one_sequence(query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> list[Tensor]:
     queries, keys = query.shape[2], key.shape[2]
     needs_scores = rules.softcap is not None or rules.slopes is not None
-    if queries == keys and not needs_scores and keys <= (rules.window or keys):
-        return [
-            functional.scaled_dot_product_attention(query, key, value, None, rules.dropout, True, scale=rules.scale)
-        ]
+    # The fused causal kernel aligns to the top left. Unless a shared prefix is most of the sequence, blank queries
+    # in its place are faster than a mask.
+    if not needs_scores and keys <= (rules.window or keys) and 3 * queries >= keys:
+        query = functional.pad(query, (0, 0, keys - queries, 0)) if queries < keys else query
+        result = functional.scaled_dot_product_attention(
+            query, key, value, None, rules.dropout, True, scale=rules.scale
+        )
+        return [result[:, :, keys - queries :] if queries < keys else result]
     results, end = [], keys - queries
     for block in query.split(_QUERY_BLOCK, 2):
         first_key, end = max(0, end + 1 - (rules.window or keys)), end + block.shape[2]
