@@ -123,6 +123,13 @@ def test_cells_stay_text_and_json_values_reach_the_template_as_written():
     assert [template.fill(fields) for _, fields in rows] == ["2020-01-01|1.50|true|[1]", "1|2||{a}"]
 
 
+def test_spaces_after_delimiters_are_dropped_only_where_that_is_plainly_meant(caplog):
+    assert read("a.csv", 'a, b, c\n1, "x, y", z\n')[0][1] == {"a": "1", "b": "x, y", "c": "z"}
+    assert read("a.csv", "a,b,c\n1, y, z\n")[0][1]["c"] == " z"
+    assert read("a.csv", "a, b\n1, y\n")[0][1]["b"] == " y"
+    assert "space after each delimiter is kept" in caplog.text
+
+
 @pytest.mark.parametrize("template", ["{a.__class__}", "{a.upper}", "{0}", "{a!r}", "{a:>9}", "{}", "{a"])
 def test_a_template_reaches_only_fields(template):
     with pytest.raises(PadlessError, match=r"no field|prompt_template"):

@@ -48,8 +48,8 @@ class Input(Protocol):
 
 def wrong_encoding(encoding: str) -> str:
     return (
-        f"This is not {encoding} text. Save the file as UTF-8, or name its encoding with the `encoding` key, "
-        "such as cp1252 or utf-16."
+        f"This has NUL characters or is not {encoding} text. Save the file as UTF-8, or name its encoding with the "
+        "`encoding` key, such as cp1252 or utf-16."
     )
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TextIO
 
 from padless.config.dataset import DatasetConfig
-from padless.errors import BadRow, PadlessError
+from padless.errors import BadRow, PadlessError, notice
 from padless.sources import rows
 from padless.sources.rows import Block, Fields, Row
 
@@ -57,7 +57,9 @@ def read_table(file: TextIO, config: DatasetConfig, usual_delimiter: str) -> Ite
     unquoted = re.sub(r'"[^"]*"', "", first)
     delimiter = delimiter or max(usual_delimiter + ",;\t|", key=unquoted.count)
 
-    records = _records(itertools.chain([first], lines), delimiter, skipped, file.name)
+    head = [first, *itertools.islice(lines, 1)]
+    is_spaced = _has_spaced_delimiters(head, delimiter, file.name)
+    records = _records(itertools.chain(head, lines), delimiter, skipped, file.name, is_spaced)
     header = _header(*next(records, (0, [])), file.name)
     waiting: list[tuple[int, list[str]]] = []
     size = 0
@@ -70,9 +72,24 @@ def read_table(file: TextIO, config: DatasetConfig, usual_delimiter: str) -> Ite
     yield Block(size, partial(_parse_records, waiting, header, config.encoding))
 
 
-def _records(lines: Iterator[str], delimiter: str, skipped: int, name: str) -> Iterator[tuple[int, list[str]]]:
+def _has_spaced_delimiters(head: list[str], delimiter: str, name: str) -> bool:
+    """Whether the header and the first row were typed as `a, b, c`, so that those spaces are not text."""
+    header, *others = (re.sub(r'"[^"]*("|$)', '"', line).split(delimiter)[1:] for line in head)
+    if not header or not all(cell.startswith(" ") for cell in header):
+        return False
+    if not all(cell.startswith((" ", '"')) for cells in others for cell in cells):
+        return False
+    if len(header) == 1 and f'{delimiter} "' not in head[-1]:
+        notice(f"In {name}, the space after each delimiter is kept, since a response may begin with one.")
+        return False
+    return True
+
+
+def _records(
+    lines: Iterator[str], delimiter: str, skipped: int, name: str, is_spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
     """The cells of each record that is not blank, with the line on which it begins."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     row = skipped + 1
     try:
         for cells in reader:
@@ -104,6 +121,6 @@ def _parse_record(cells: list[str], header: list[str], encoding: str) -> Fields:
     if len(cells) < columns or any(cell.strip() for cell in cells[columns:]):
         raise BadRow(
             f"The row has {len(cells)} cells, but the header names {columns} columns. Put quotes around a cell "
-            "that holds the delimiter or a line break, and check `delimiter`."
+            "that holds the delimiter or a line break. Check `delimiter`, and that no title stands above the header."
         )
     return Cells((name, cell) for name, cell in zip(header, cells, strict=False) if name)
