@@ -19,7 +19,7 @@ def data_and_model(tmp_path_factory, smollm2):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "yamls").glob("*.yaml")), ids=lambda path: path.stem)
-def test_it_trains_on_the_tokens_that_plan_counts(path, data_and_model, tmp_path, capsys):
+def test_it_trains_on_the_tokens_that_plan_counts(path, data_and_model, tmp_path, capfd):
     data, model = data_and_model
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs" / "data").symlink_to(data)
@@ -33,4 +33,4 @@ def test_it_trains_on_the_tokens_that_plan_counts(path, data_and_model, tmp_path
     assert all(5 < loss < 50 for loss in record.losses)
     if is_demo:
         before, after = record.values("metrics/eval/LanguageCrossEntropy")
-        assert f"{before:.3f} before, {after:.3f} after" in capsys.readouterr().out
+        assert f"{before:.3f} before, {after:.3f} after" in capfd.readouterr().out
