@@ -5,7 +5,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -50,6 +50,21 @@ def explain_cache_errors(cache: Path) -> Iterator[None]:
         ) from error
 
 
+def make_once(path: Path, cache: Path, write: Callable[[BinaryIO], object]) -> Path:
+    """A file of the cache, written by whichever process asks first."""
+    if not path.exists():
+        with explain_cache_errors(cache), FileLock(f"{path}.lock"):
+            if not path.exists():
+                with atomic_write(path) as output:
+                    write(output)
+    return path
+
+
+def stamp(stat: os.stat_result) -> tuple[int, int]:
+    """What changes when a file is written to."""
+    return stat.st_size, stat.st_mtime_ns
+
+
 def map_array(path: Path, dtype: Any) -> np.ndarray:
     """A file as a read-only array, in pages that all processes share."""
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
@@ -61,19 +76,18 @@ def digest(value: Any) -> str:
 
 def digest_files(paths: Sequence[Path], cache: Path) -> str:
     """A digest of what the files hold, remembered for as long as they are untouched."""
-    if sum(path.stat().st_size for path in paths) < _WORTH_REMEMBERING:
+
+    def compute() -> str:
         return digest([digest_file(path) for path in paths])
+
     stats = [path.stat() for path in paths]
-    marks = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
+    if sum(stat.st_size for stat in stats) < _WORTH_REMEMBERING:
+        return compute()
+    marks = [(*stamp(stat), stat.st_ctime_ns, stat.st_ino) for stat in stats]
     memo = cache / "digests" / digest([[str(path.resolve()) for path in paths], marks])
-    if memo.exists():
-        return json.loads(memo.read_text())
-    if any(time.time_ns() - stat.st_ctime_ns < _SETTLED_NS for stat in stats):
-        return digest([digest_file(path) for path in paths])
-    with explain_cache_errors(cache), FileLock(f"{memo}.lock"):
-        if not memo.exists():
-            write_json(memo, digest([digest_file(path) for path in paths]))
-    return json.loads(memo.read_text())
+    if not memo.exists() and any(time.time_ns() - stat.st_ctime_ns < _SETTLED_NS for stat in stats):
+        return compute()
+    return json.loads(make_once(memo, cache, lambda output: output.write(json.dumps(compute()).encode())).read_text())
 
 
 def digest_file(path: Path) -> str:

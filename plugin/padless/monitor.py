@@ -13,6 +13,7 @@ from composer.core import Callback, State
 from composer.loggers import Logger
 from composer.utils import dist
 
+from padless.batches.counters import count_with_padding
 from padless.batches.tally import TALLY, Tally
 from padless.config.dataset import TextConfig
 from padless.disk import digest
@@ -64,7 +65,7 @@ class Monitor(Callback):
             "train_loader": {
                 "name": "padless_text" if isinstance(config.dataset, TextConfig) else "padless_finetuning",
                 **config.keys.model_dump(exclude_unset=True, exclude={"dataset"}),
-                "dataset": {key: getattr(config.dataset, key) for key in config.dataset.model_fields_set},
+                "dataset": config.dataset.given_values(),
             },
         }
 
@@ -80,12 +81,11 @@ class Monitor(Callback):
         batch, outputs, tally = state.batch, state.outputs, state.batch[TALLY]
         if not tally.lengths:
             return
-        fed = sum(batch[key].numel() for key in ("input_ids", "decoder_input_ids") if key in batch)
+        fed = count_with_padding(batch)
         self._computed += outputs.get("computed_tokens", fed) if isinstance(outputs, Mapping) else fed
-        config = self._feed.config
         if len(self._feed.source_names) > 1:
-            is_causal = not (config.is_encoder_decoder or config.mlm_probability)
-            if (losses := sequence_losses(outputs, batch, shifts_labels=is_causal)) is not None:
+            losses = sequence_losses(outputs, batch, shifts_labels=self._feed.config.is_causal)
+            if losses is not None:
                 self._losses.append((tally.sources, losses))
 
     def batch_end(self, state: State, logger: Logger) -> None:
@@ -93,7 +93,7 @@ class Monitor(Callback):
         by_rank = _from_every_rank(state, self._own_counts(), config.dataset.replication)
         total = {key: values.sum() for key, values in by_rank.items()}
         real, trained = (int(sum(total[f"{name}/{key}"] for name in names)) for key in ("tokens", "trained"))
-        padded = int(total["sequences"]) * config.dataset.max_seq_len * (2 if config.is_encoder_decoder else 1)
+        padded = int(total["sequences"]) * config.padded_row_tokens
         avoided = padded - max(real, int(total["computed"]))
         metrics: dict[str, float] = {
             "tokens/real": real,

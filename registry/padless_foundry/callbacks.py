@@ -31,8 +31,7 @@ class FoundryMonitor(Monitor):
 class FoundryGenerationEval(GenerationEval):
     def __init__(self, train_config: dict[str, Any], **keys: Any) -> None:
         defaults = {"interval": train_config.get("eval_interval"), "eval_first": train_config.get("eval_first")}
-        if isinstance(keys.get("dataset"), Mapping):
-            keys["dataset"] = with_registered_preprocessing(keys["dataset"])
+        keys["dataset"] = _resolved(keys.get("dataset"))
         if isinstance(sets := keys.get("datasets"), list):
             keys["datasets"] = [_resolved(each) for each in sets]
         elif isinstance(sets, Mapping):

@@ -6,6 +6,7 @@ from typing import Any
 
 from padless.config.dataset import DatasetConfig, FinetuningConfig, TextConfig
 from padless.config.loader import LoaderConfig, parse_loader
+from padless.sources.locate import FILE_BUILDERS
 
 LOADERS: dict[str, type[DatasetConfig]] = {"padless_finetuning": FinetuningConfig, "padless_text": TextConfig}
 
@@ -52,7 +53,7 @@ def with_registered_preprocessing(dataset: Mapping[str, Any]) -> dict[str, Any]:
     name = dataset.get("preprocessing_fn")
     if name is None and not (dataset.get("prompt_template") or dataset.get("response_template")):
         name = dataset.get("hf_name")
-        if name in ("json", "csv", "text", "parquet", "arrow") or os.path.exists(str(name)):
+        if name in FILE_BUILDERS or os.path.exists(str(name)):
             return dataset
     if isinstance(name, str) and ":" not in name:
         from llmfoundry.data.finetuning.tasks import dataset_constructor

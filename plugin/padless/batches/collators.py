@@ -80,7 +80,7 @@ class Padded:
             inputs, labels = zip(*(self._masked(each.tokens, epoch) for each in sequences), strict=True)
             batch = self._inputs(inputs, labels)
         else:
-            labels = tuple(np.where(each.trained(), each.tokens.astype(np.int64), IGNORED) for each in sequences)
+            labels = tuple(map(_labels, sequences))
             batch = self._inputs([each.tokens for each in sequences], labels)
             batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
             batch["sequence_id"] = batch["attention_mask"] - 1  # MPT needs it under `attn_uses_sequence_id`.
@@ -113,6 +113,10 @@ class Padded:
         return np.where(is_chosen, hidden, tokens), np.where(is_chosen, tokens, IGNORED)
 
 
+def _labels(sequence: Seq) -> np.ndarray:
+    return np.where(sequence.trained(), sequence.tokens.astype(np.int64), IGNORED)
+
+
 def _rows(rows: Any, fill: int, is_left: bool) -> torch.Tensor:
     table = np.full((len(rows), max(map(len, rows))), fill, np.int64)
     for line, row in zip(table, rows, strict=True):
@@ -125,15 +129,12 @@ class Plugged:
 
     def __init__(self, factory: Callable[[Any], Callable[..., Any]], config: LoaderConfig, tokenizer: Any) -> None:
         self._collate, self._name = factory(tokenizer), config.keys.collator
-        self._is_causal = not (config.is_encoder_decoder or config.mlm_probability)
+        self._is_causal = config.is_causal
         self.is_flat = len(self._batch([_FILLER, _FILLER])["input_ids"]) == 1
 
     def _batch(self, sequences: list[Seq]) -> Batch:
-        ids = [each.tokens.astype(np.int64) for each in sequences]
-        labels = [np.where(each.trained(), tokens, IGNORED) for each, tokens in zip(sequences, ids, strict=True)]
-        return dict(
-            self._collate([{"input_ids": a.tolist(), "labels": b.tolist()} for a, b in zip(ids, labels, strict=True)])
-        )
+        examples = [{"input_ids": each.tokens.tolist(), "labels": _labels(each).tolist()} for each in sequences]
+        return dict(self._collate(examples))
 
     def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
         batch, lengths = self._batch(sequences), [len(each.tokens) for each in sequences]

@@ -11,7 +11,7 @@ def _non_padding(batch: Mapping[str, Any]) -> int:
     return sum(batch[TALLY].lengths)
 
 
-def _all(batch: Mapping[str, Any]) -> int:
+def count_with_padding(batch: Mapping[str, Any]) -> int:
     return sum(batch[key].numel() for key in ("input_ids", "decoder_input_ids") if key in batch)
 
 
@@ -21,7 +21,7 @@ def count_samples(batch: Mapping[str, Any]) -> int:
 
 def token_counter(name: str) -> Callable[[Mapping[str, Any]], dict[str, int]]:
     """Only the total is the user's to choose. The other count weighs the loss, so it is always the true one."""
-    total = choose("token_counter", name, {"non_padding": _non_padding, "all": _all})
+    total = choose("token_counter", name, {"non_padding": _non_padding, "all": count_with_padding})
 
     def count_tokens(batch: Mapping[str, Any]) -> dict[str, int]:
         tally = batch[TALLY]

@@ -40,6 +40,9 @@ class Keys(BaseModel):
                 raise PadlessError(f"`{key}` is required.") from None
             raise PadlessError(f"`{key}` cannot be {first['input']!r}. {first['msg']}.") from None
 
+    def given_values(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self.model_fields_set}
+
     def given(self, *keys: str) -> list[str]:
         """Those of `keys` that the user set."""
         return [key for key in keys if key in self.model_fields_set]

@@ -63,6 +63,15 @@ class LoaderConfig:
         return self.dataset.mlm_probability if isinstance(self.dataset, TextConfig) else None
 
     @property
+    def is_causal(self) -> bool:
+        return not (self.is_encoder_decoder or self.mlm_probability)
+
+    @property
+    def padded_row_tokens(self) -> int:
+        """An encoder and a decoder each have `max_seq_len` to themselves."""
+        return self.dataset.max_seq_len * (2 if self.is_encoder_decoder else 1)
+
+    @property
     def shares_prefixes(self) -> bool:
         """Whether it pays to keep sequences with a common prefix together."""
         is_flat = self.keys.collator != "padded"
@@ -90,7 +99,7 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
             f"In `{where}`: `collator: padded` cannot serve `packing: true`, since packed examples would attend to "
             "each other. Use `collator: padding_free`, or turn packing off."
         )
-    if keys.collator == "padding_free" and (config.is_encoder_decoder or config.mlm_probability):
+    if keys.collator == "padding_free" and not config.is_causal:
         key = "decoder_only_format: false" if config.is_encoder_decoder else "mlm_probability"
         raise PadlessError(f"In `{where}`: `{key}` needs `collator: padded`. Only causal models read a flat row.")
     if keys.evaluation and any(source.share.weight or source.share.repeat for source in config.sources):

@@ -54,8 +54,7 @@ class GenerationEval(Callback):
     def _training_keys(self, state: State) -> Mapping[str, Any]:
         if not isinstance(state.train_dataloader, Loader):
             return {}
-        dataset = state.train_dataloader.dataset.feed.config.dataset
-        return {key: getattr(dataset, key) for key in dataset.model_fields_set}
+        return state.train_dataloader.dataset.feed.config.dataset.given_values()
 
     def _read_sets(self, state: State) -> None:
         if self._sets:

@@ -31,6 +31,10 @@ class Account:
     ledger: Counter[str] = field(default_factory=Counter)
     notes: list[dict[str, Any]] = field(default_factory=list)
 
+    def add(self, other: "Account") -> None:
+        self.ledger.update(other.ledger)
+        self.notes += other.notes
+
     def note(self, file: int, row: int, fate: str, tokens: int, reason: str) -> None:
         """Record that a row was `truncated`, `dropped` or `skipped`."""
         self.ledger[f"{fate}_rows"] += 1
@@ -67,8 +71,7 @@ def make_records(account: Account, **columns: Any) -> np.ndarray:
 def join(parts: Sequence[Encoded]) -> Encoded:
     account = Account()
     for part in parts:
-        account.ledger.update(part.account.ledger)
-        account.notes += part.account.notes
+        account.add(part.account)
     records = np.concatenate([np.empty(0, RECORD), *(part.records for part in parts)])
     tokens = [part.tokens for part in parts if part.tokens is not None]
     masks = [part.mask for part in parts if part.mask is not None]

@@ -127,8 +127,7 @@ class LazyFeed(Feed):
         for file, own in itertools.groupby(distinct, itemgetter(0)):
             source, where = self._files[file]
             encoded = self._encoder.encode([row for _, row in own], file, where.name)
-            account.ledger.update(encoded.account.ledger)
-            account.notes += encoded.account.notes
+            account.add(encoded.account)
             for (row, start), sequence in zip(
                 encoded.records[["row", "start"]].tolist(), encoded.sequences(), strict=True
             ):
@@ -173,6 +172,10 @@ class LazyFeed(Feed):
         return self.prepare() if all(each.is_done() for each in self._preparations) else None
 
     def prepare(self) -> list[Store]:
+        return self._stores
+
+    @cached_property
+    def _stores(self) -> list[Store]:
         return [each.open() for each in self._preparations]
 
     def windows(self, epoch: int) -> Iterator[Window]:

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import BinaryIO
 
 import numpy as np
-from filelock import FileLock
 
 from padless.config.loader import LoaderConfig
-from padless.disk import atomic_write, explain_cache_errors, map_array
+from padless.disk import atomic_write, make_once, map_array
 from padless.errors import PadlessError
 from padless.examples.encoded import Account
 from padless.examples.tokenizer import Tokenizer
@@ -29,19 +29,16 @@ class ShardPacks:
         members, ends, counts = (
             store.folder / f"packs.v{ORDER_VERSION}.{name}" for name in ("members", "ends", "counts")
         )
-        if not counts.exists():
-            with explain_cache_errors(store.folder), FileLock(store.folder / "packs.lock"):
-                if not counts.exists():
-                    with (
-                        atomic_write(counts) as counts_out,
-                        atomic_write(ends) as ends_out,
-                        atomic_write(members) as out,
-                    ):
-                        ends_out.write(bytes(8))
-                        for first, sequences, sizes in _pack_shards(store, rows_per_shard, capacity):
-                            out.write((first + sequences).astype("<i8").data)
-                            ends_out.write((first + np.cumsum(sizes)).astype("<i8").data)
-                            counts_out.write(len(sizes).to_bytes(8, "little"))
+
+        def write(counts_out: BinaryIO) -> None:
+            with atomic_write(ends) as ends_out, atomic_write(members) as members_out:
+                ends_out.write(bytes(8))
+                for first, sequences, sizes in _pack_shards(store, rows_per_shard, capacity):
+                    members_out.write((first + sequences).astype("<i8").data)
+                    ends_out.write((first + np.cumsum(sizes)).astype("<i8").data)
+                    counts_out.write(len(sizes).to_bytes(8, "little"))
+
+        make_once(counts, store.folder, write)  # It gets its name last, so it vouches for the other two.
         self._members, self._bounds, self.per_shard = (map_array(path, "<i8") for path in (members, ends, counts))
 
     def members(self, packs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

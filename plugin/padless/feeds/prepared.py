@@ -76,17 +76,20 @@ class PreparedFeed(Feed):
             sequences, sources = self._catalogue.sequences(numbers)
             lengths = [len(each.tokens) for each in sequences]
             return Share(sequences, sources, [lengths], max(lengths) >= self._shortest_with_target)
-        all_lengths = self._catalogue.records(numbers)[1]["length"].astype(np.int64)
-        shares = shares_of(self.owners(numbers, packs, ranks), ranks)
+        all_lengths = self._catalogue.lengths(numbers)
+        shares = shares_of(self._deal(numbers, all_lengths, packs, ranks), ranks)
         sequences, sources = self._catalogue.sequences(numbers[shares[rank]])
         peers = [all_lengths[each].tolist() for each in shares]
         return Share(sequences, sources, peers, bool(all_lengths.max() >= self._shortest_with_target))
 
     def owners(self, sequences: np.ndarray, packs: np.ndarray, ranks: int) -> np.ndarray:
+        return self._deal(sequences, self._catalogue.lengths(sequences), packs, ranks)
+
+    def _deal(self, sequences: np.ndarray, lengths: np.ndarray, packs: np.ndarray, ranks: int) -> np.ndarray:
         packs_a_rank = -(-self.global_batch_size // ranks)
         whole: list[Seq] = self._catalogue.sequences(sequences)[0] if self._shares_prefixes else []
         return deal(
-            self._catalogue.records(sequences)[1]["length"].astype(np.int64),
+            lengths,
             packs,
             ranks,
             packs_a_rank=packs_a_rank if self.config.dataset.packing or self._is_padded else None,

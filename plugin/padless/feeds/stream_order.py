@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock
 from streaming import Stream, StreamingDataset
 from streaming.base.batching import generate_work
 from streaming.base.util import number_abbrev_to_int
@@ -13,7 +12,7 @@ from streaming.base.world import World
 
 from padless.config.dataset import StreamKeys
 from padless.config.loader import LoaderConfig
-from padless.disk import atomic_write, digest, explain_cache_errors, map_array
+from padless.disk import digest, make_once, map_array
 from padless.errors import PadlessError
 from padless.plan.order import ORDER_VERSION
 from padless.plan.ranges import bounds_of
@@ -133,14 +132,12 @@ class StreamOrder:
         return self._epoch[1][places]
 
     def _load(self, epoch: int) -> np.ndarray:
+        def write(output: BinaryIO) -> None:
+            ids = self._shape.order(self._method, epoch)
+            output.write((_without_repeats(ids) if self._is_evaluation else ids).astype("<i8").data)
+
         path = self._cache / "orders" / self._name / f"{'evaluation' if self._is_evaluation else epoch}.bin"
-        if not path.exists():
-            with explain_cache_errors(self._cache), FileLock(f"{path}.lock"):
-                if not path.exists():
-                    ids = self._shape.order(self._method, epoch)
-                    with atomic_write(path) as output:
-                        output.write((_without_repeats(ids) if self._is_evaluation else ids).astype("<i8").data)
-        return map_array(path, "<i8")
+        return map_array(make_once(path, self._cache, write), "<i8")
 
     def fingerprint(self) -> dict[str, Any]:
         settings = self._settings

@@ -38,7 +38,7 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
     left_over = 0 if is_mix else ledger["trained"] + ledger["context"] - fed
     entries = {"trained": int(trained.sum()), "context": fed - int(trained.sum()), "truncated": ledger["truncated"]}
     entries["dropped"] = ledger["dropped"] + left_over
-    limit, warnings = feed.config.dataset.max_seq_len, list(ledger_warnings(feed))
+    warnings = list(ledger_warnings(feed))
     if left_over:
         count = sum(map(len, stores)) - int(sequences.sum())
         warnings.append(
@@ -51,7 +51,7 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
         "examples": ledger["examples"],
         "sequences": int(sequences.sum()),
         "packs": packs,
-        "fill": fed / (packs * limit * (2 if feed.config.is_encoder_decoder else 1)),
+        "fill": fed / (packs * feed.config.padded_row_tokens),
         "tokens": {"read": sum(entries.values()), **entries},
         "lengths": _histogram(stores),
         **_examine_steps(run, Catalogue(stores), int(sequences.sum()), fed),
@@ -139,7 +139,7 @@ def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> 
     busy: list[tuple[float, float]] = []
     real = computed = to_longest = 0
     for numbers, packs in _first_steps(feed):
-        lengths = catalogue.records(numbers)[1]["length"].astype(np.int64)
+        lengths = catalogue.lengths(numbers)
         shares = shares_of(feed.owners(numbers, packs, run.ranks), run.ranks)
         work = [cost(lengths[share]).sum() for share in shares]
         real += int(lengths.sum())
@@ -159,7 +159,7 @@ def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> 
         if len(numbers) and (not busy or len(np.unique(packs)) == feed.global_batch_size):
             busy.append((sum(work) / len(work), max(work)))
     mean, highest = np.sum(busy, axis=0) if busy else (1, 1)
-    padded = sequences * limit * (2 if feed.config.is_encoder_decoder else 1)
+    padded = sequences * feed.config.padded_row_tokens
     return {
         "world_size": run.ranks,
         "rank_balance": float(mean / highest),

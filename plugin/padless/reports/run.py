@@ -89,7 +89,7 @@ class Run:
             if window.first_step >= self.steps_per_epoch:
                 return
             bounds = window.bounds[: self.steps_per_epoch - window.first_step + 1]
-            tokens = np.diff(bounds_of(catalogue.records(window.sequences)[1]["length"])[bounds])
+            tokens = np.diff(bounds_of(catalogue.lengths(window.sequences))[bounds])
             yield np.stack([np.ones_like(tokens), np.diff(bounds), tokens], axis=1)
 
     def _counts_of_batches(self, epoch: int) -> Iterator[np.ndarray]:

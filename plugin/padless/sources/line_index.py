@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
 from padless.config.dataset import DatasetConfig
-from padless.disk import atomic_write, digest, digest_files, explain_cache_errors, map_array
+from padless.disk import digest, digest_files, make_once, map_array, stamp
 from padless.errors import BadRow, PadlessError
 from padless.plan.ranges import bounds_of, locate
 from padless.sources.files import DataFile
@@ -35,7 +34,7 @@ class LineIndex:
         digests = [digest_files(file.paths, config.cache) for file in self.inputs]
         self.digest = digest(digests)
         self._lines = [_open_index(file, name, config.cache) for file, name in zip(self.inputs, digests, strict=True)]
-        self._stamps = [_stamp(file.path.stat()) for file in self.inputs]
+        self._stamps = [stamp(file.path.stat()) for file in self.inputs]
         self._bounds = bounds_of([len(lines) for lines in self._lines])
         if not len(self):
             raise PadlessError(f"{self.inputs[0].name} has no rows.")
@@ -69,14 +68,10 @@ class LineIndex:
         if end - start > 4 * MAX_ROW_CHARACTERS:
             return row, BadRow(TOO_LARGE)
         with file.path.open("rb", buffering=0) as stream:
-            if _stamp(os.fstat(stream.fileno())) != self._stamps[index]:
+            if stamp(os.fstat(stream.fileno())) != self._stamps[index]:
                 raise PadlessError(f"{file.name} changed while it was being read. Restore it, or start a new run.")
             text = os.pread(stream.fileno(), end - start, start).decode(self._config.encoding, "surrogateescape")
         return row, attempt(parse_text if file.format == "text" else parse_json_row, text, self._config)
-
-
-def _stamp(stat: os.stat_result) -> tuple[int, int]:
-    return stat.st_size, stat.st_mtime_ns
 
 
 def _indexable(file: Input, config: DatasetConfig) -> DataFile:
@@ -95,13 +90,7 @@ def _indexable(file: Input, config: DatasetConfig) -> DataFile:
 
 def _open_index(file: DataFile, content: str, cache: Path) -> np.ndarray:
     path = cache / "lines" / f"{content}.v{_VERSION}"
-    if not path.exists():
-        with explain_cache_errors(cache), FileLock(f"{path}.lock"):
-            if not path.exists():
-                with atomic_write(path) as output:
-                    for lines in _scan(file):
-                        output.write(lines.data)
-    return map_array(path, _LINE)
+    return map_array(make_once(path, cache, lambda output: output.writelines(each.data for each in _scan(file))), _LINE)
 
 
 def _scan(file: DataFile) -> Iterator[np.ndarray]:

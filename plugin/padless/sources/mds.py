@@ -71,7 +71,7 @@ class MdsFolder:
             raise PadlessError(f"{self.name} has no rows.")
         return shards
 
-    @property
+    @cached_property
     def identity(self) -> str:
         return digest(self.shards)
 

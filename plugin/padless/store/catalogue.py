@@ -28,6 +28,9 @@ class Catalogue:
             records[sources == source] = self._stores[source].records.take(own[sources == source])
         return sources, records
 
+    def lengths(self, numbers: np.ndarray) -> np.ndarray:
+        return self.records(numbers)[1]["length"].astype(np.int64)
+
     def sequences(self, numbers: np.ndarray) -> tuple[list[Seq], list[int]]:
         """The tokens and the source of each."""
         if len(self._stores) == 1:

@@ -2,11 +2,10 @@
 
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
 
 from filelock import FileLock
 
-from padless.disk import digest, digest_files, explain_cache_errors, write_json
+from padless.disk import digest, digest_files, explain_cache_errors, stamp, write_json
 from padless.errors import PadlessError
 from padless.examples.encoder import Encoder
 from padless.sources.rows import Input
@@ -28,7 +27,7 @@ class Preparation:
             raise PadlessError(f"{arrays[0].name} holds tokens, and other files text. Make them two `sources`.")
         self._cache = encoder.config.cache
         self._paths = [path for source in inputs for path in source.paths]
-        self._stamps = _stamps(self._paths)
+        self._stamps = [stamp(path.stat()) for path in self._paths]
         content = digest([[source.identity, digest_files(source.paths, self._cache)] for source in inputs])
         self._outside_digest = None if keeps_tokens and not arrays else content
         key = [
@@ -62,14 +61,10 @@ class Preparation:
             if self.is_done():
                 shutil.rmtree(job.workshop, ignore_errors=True)
                 return
-            for path, before, now in zip(self._paths, self._stamps, _stamps(self._paths), strict=True):
-                if before != now:
+            for path, before in zip(self._paths, self._stamps, strict=True):
+                if stamp(path.stat()) != before:
                     shutil.rmtree(job.workshop, ignore_errors=True)
                     raise PadlessError(f"{path} changed while it was being read. Run again when it is complete.")
             if not job.count_file.exists():
                 write_json(job.count_file, count)
             merge(job, self._outside_digest)
-
-
-def _stamps(paths: Sequence[Path]) -> list[tuple[int, int]]:
-    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
