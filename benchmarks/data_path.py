@@ -16,9 +16,9 @@ import padless
 from benchmarks.results import Result, median_ratio
 from benchmarks.sets import save
 from padless.plan.dealing import cost, deal
-from padless.plan.lengths import Lengths, count_lengths, write_by_length
 from padless.plan.mixing import Mix
 from padless.plan.order import Plan
+from padless.store.lengths import Lengths, count_lengths, write_by_length
 
 _REPEATS = 3
 

@@ -68,7 +68,7 @@ def _index(dataset: dict[str, Any]) -> float:
     from padless.sources.locate import locate
 
     config, start = TextConfig.parse(dataset, "dataset"), time.perf_counter()
-    LineIndex(locate(config), config)
+    LineIndex(locate(config.location), config.cache)
     return time.perf_counter() - start
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from padless.config.dataset import FinetuningConfig
-from padless.examples.templates import Template
 from padless.sources.locate import locate
+from padless.util.templates import Template
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class PairSet:
     def rows(self) -> list[dict[str, str]]:
         """Prompts and responses that every contender can read, in one fixed shuffle."""
         prompt, response = Template(self.prompt_template, "--prompt"), Template(self.response_template, "--response")
-        inputs = locate(FinetuningConfig.parse({"path": self.path, "max_seq_len": 3}, "data"))
+        inputs = locate(FinetuningConfig.parse({"path": self.path, "max_seq_len": 3}, "data").location)
         rows = []
         for _, fields in (row for each in inputs for block in each.blocks() for row in block.rows()):
             if isinstance(fields, Exception):

@@ -18,7 +18,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from helpers import LOADERS_WITH_WORKERS, SMOLLM2, make_number_tokenizer, save_tiny_llama
-from padless.errors import notice
+from padless.util.errors import notice
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -13,12 +13,12 @@ __all__ = [
 ]
 
 _MODULES = {
-    "CausalLM": "padless.model.composer",
-    "GenerationEval": "padless.evaluation.callback",
-    "Monitor": "padless.monitor",
-    "PadlessError": "padless.errors",
-    "build_finetuning_loader": "padless.loader",
-    "build_text_loader": "padless.loader",
+    "CausalLM": "padless.composer.models",
+    "GenerationEval": "padless.composer.generation_eval",
+    "Monitor": "padless.composer.monitor",
+    "PadlessError": "padless.util.errors",
+    "build_finetuning_loader": "padless.composer.data_spec",
+    "build_text_loader": "padless.composer.data_spec",
 }
 
 

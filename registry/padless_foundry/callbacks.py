@@ -5,10 +5,10 @@ from typing import Any
 
 from composer.core import State
 
+from padless.composer.generation_eval import GenerationEval
+from padless.composer.monitor import Monitor
 from padless.config.evaluation import parse_sets
-from padless.errors import PadlessError
-from padless.evaluation.callback import GenerationEval
-from padless.monitor import Monitor
+from padless.util.errors import PadlessError
 from padless_foundry.run_config import with_registered_preprocessing
 
 _ORDER_KEYS = (

@@ -5,9 +5,9 @@ from typing import Any
 
 from llmfoundry.models.hf import ComposerHFCausalLM
 
-from padless.errors import PadlessError, suggest
-from padless.model.composer import FlatRowModel
+from padless.composer.models import FlatRowModel
 from padless.model.hugging_face import HuggingFaceBackbone
+from padless.util.errors import PadlessError, suggest
 
 
 class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):

@@ -8,8 +8,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from padless.errors import PadlessError, log
 from padless.reports.printing import harmless
+from padless.util.errors import PadlessError, log
 
 
 def _positive(text: str) -> int:

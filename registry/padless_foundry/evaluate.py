@@ -9,7 +9,7 @@ from llmfoundry.utils.builders import build_composer_model
 from llmfoundry.utils.config_utils import process_init_device
 
 from padless.config.evaluation import WHERE
-from padless.errors import PadlessError
+from padless.util.errors import PadlessError
 from padless_foundry.callbacks import FoundryGenerationEval
 from padless_foundry.training_yaml import TrainingYaml
 

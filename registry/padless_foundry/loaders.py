@@ -4,7 +4,7 @@ from typing import Any
 
 from composer.core import DataSpec
 
-from padless.loader import build_loader
+from padless.composer.data_spec import build_loader
 from padless_foundry.run_config import parse
 
 

@@ -9,10 +9,10 @@ from llmfoundry.models.layers.attention import gen_slopes, is_flash_v2_installed
 from llmfoundry.models.mpt import ComposerMPTCausalLM
 from torch import Tensor, nn
 
+from padless.composer.models import FlatRowModel
 from padless.model.attention import Layout, Rules, attend
-from padless.model.backbone import Backbone, Change, changed
+from padless.model.backbone import Backbone, Change, patched_attributes
 from padless.model.check import refusal
-from padless.model.composer import FlatRowModel
 from padless.model.row import Row
 
 
@@ -62,7 +62,7 @@ class MptBackbone(Backbone):
             raise refusal(self, "the balancing loss of MegaBlocks is not supported")
         if any((layer.attn_temperature_tuning or {}).get("attn_scale") for layer in self._layers):
             raise refusal(self, "temperature tuning takes its positions from the row")
-        with changed(
+        with patched_attributes(
             (self._decoder, "_attn_bias", lambda **_: (row.layout, None)),
             (self._decoder, "attn_uses_sequence_id", False),
             (self._decoder.config, "max_seq_len", row.input_ids.shape[1]),

@@ -4,8 +4,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from padless.errors import PadlessError, notice
-from padless.pairing import leaking_pair_error
+from padless.composer.pairing import leaking_pair_error
+from padless.util.errors import PadlessError, notice
 
 _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "finetune_embedding_model")
 
@@ -32,7 +32,9 @@ def transform(config: dict[str, Any]) -> dict[str, Any]:
         parsed = parse(loader, where)
         collator_factory(parsed.keys.collator)
         token_counter(parsed.keys.token_counter)
-        if (model == "hf_t5") != parsed.is_encoder_decoder and (model in _STOCK_MODELS or model.startswith("padless_")):
+        if (model == "hf_t5") != parsed.collator.is_encoder_decoder and (
+            model in _STOCK_MODELS or model.startswith("padless_")
+        ):
             raise PadlessError(
                 f"`{where}` does not suit `{model}`. `hf_t5`, and no causal model, takes `padless_finetuning` with "
                 "`collator: padded` and `decoder_only_format: false`."
@@ -48,7 +50,7 @@ def transform(config: dict[str, Any]) -> dict[str, Any]:
 
 def _check_sharded_checkpoint(config: dict[str, Any]) -> None:
     """Another loader's sharded checkpoint fails on a missing key, before our loader can say why."""
-    from padless.resume import stock_checkpoint_error
+    from padless.loader.state import stock_checkpoint_error
 
     ignored = config.get("load_ignore_keys") or ()
     is_fresh = config.get("load_weights_only") or any(fnmatch("state/dataset_state", each) for each in ignored)

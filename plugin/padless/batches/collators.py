@@ -8,46 +8,33 @@ import numpy as np
 import torch
 import xxhash
 
-from padless.batches.tally import IGNORED
-from padless.config.loader import LoaderConfig
-from padless.errors import PadlessError
+from padless.batches.flat import Batch, flat_bounds
+from padless.config.options import CollatorOptions
 from padless.examples.encoded import Seq
-from padless.extensions import choose
 from padless.plan.permutation import derive_key, scramble
-from padless.plan.ranges import bounds_of
-
-Batch = dict[str, Any]
+from padless.util.errors import PadlessError
+from padless.util.extensions import choose
+from padless.util.labels import IGNORED
+from padless.util.ranges import bounds_of
 
 # Stands in where a rank has no sequence, since all ranks must run the model the same number of times.
 _FILLER = Seq(np.zeros(2, np.int64), np.array([False, True]))
 
 
 class Collator(Protocol):
-    is_flat: bool
-
     def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
         """The batch, and the number of targets in each sequence."""
 
 
-def flat_bounds(lengths: list[int]) -> Batch:
-    bounds = torch.from_numpy(bounds_of(lengths).astype(np.int32))
-    return {
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds,
-        "max_length_q": max(lengths),
-        "max_length_k": max(lengths),
-    }
-
-
 class PaddingFree:
-    is_flat = True
-
-    def __init__(self, config: LoaderConfig, tokenizer: Any) -> None:
-        self._positions = np.arange(config.dataset.max_seq_len)
+    def __init__(self, options: CollatorOptions, tokenizer: Any) -> None:
+        self._positions = np.arange(0)
 
     def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
         pieces, masks = zip(*sequences, strict=True)
         lengths = list(map(len, pieces))
+        if max(lengths) > len(self._positions):
+            self._positions = np.arange(2 * max(lengths))
         tokens = np.concatenate(pieces, dtype=np.int64, casting="unsafe")[None]
         positions = np.concatenate([self._positions[:length] for length in lengths])[None]
         if masks[0] is None:
@@ -63,20 +50,18 @@ class PaddingFree:
 class Padded:
     """A row for each sequence. What is padding follows from lengths, never from ids, since pad may be EOS."""
 
-    is_flat = False
-
-    def __init__(self, config: LoaderConfig, tokenizer: Any) -> None:
-        self._config, self._tokenizer = config, tokenizer
+    def __init__(self, options: CollatorOptions, tokenizer: Any) -> None:
+        self._options, self._tokenizer = options, tokenizer
         self._pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
-        self._is_left = tokenizer.padding_side == "left" and not config.mlm_probability
+        self._is_left = tokenizer.padding_side == "left" and not options.mlm_probability
         self._special = np.array(tokenizer.all_special_ids)
-        if config.mlm_probability and tokenizer.mask_token_id is None:
+        if options.mlm_probability and tokenizer.mask_token_id is None:
             raise PadlessError("`mlm_probability` needs a tokenizer with a mask token. Use the model's own.")
 
     def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
-        if self._config.is_encoder_decoder:
+        if self._options.is_encoder_decoder:
             batch = self._encoder_decoder(sequences)
-        elif self._config.mlm_probability:
+        elif self._options.mlm_probability:
             inputs, labels = zip(*(self._masked(each.tokens, epoch) for each in sequences), strict=True)
             batch = self._inputs(inputs, labels)
         else:
@@ -90,7 +75,7 @@ class Padded:
         return {
             "input_ids": _rows(tokens, self._pad, self._is_left),
             "attention_mask": _rows([np.ones(len(each)) for each in tokens], 0, self._is_left),
-            "labels": _rows(labels, IGNORED, self._is_left and not self._config.is_encoder_decoder),
+            "labels": _rows(labels, IGNORED, self._is_left and not self._options.is_encoder_decoder),
         }
 
     def _encoder_decoder(self, sequences: list[Seq]) -> Batch:
@@ -104,10 +89,10 @@ class Padded:
     def _masked(self, tokens: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """BERT's recipe. The draws follow from seed, epoch and tokens, so a resumed run masks as the unbroken one."""
         tokens = tokens.astype(np.int64)
-        key = derive_key("mask", self._config.seed, epoch, xxhash.xxh3_64_hexdigest(tokens.tobytes()))
+        key = derive_key("mask", self._options.seed, epoch, xxhash.xxh3_64_hexdigest(tokens.tobytes()))
         draws = scramble(np.arange(3 * len(tokens), dtype=np.uint64) + key).reshape(3, -1) / 2.0**64
         chance = draws[0] + np.isin(tokens, self._special)
-        is_chosen = (chance < (self._config.mlm_probability or 0)) | (chance == chance.min())
+        is_chosen = (chance < (self._options.mlm_probability or 0)) | (chance == chance.min())
         other = np.where(draws[1] < 0.9, (draws[2] * len(self._tokenizer)).astype(np.int64), tokens)
         hidden = np.where(draws[1] < 0.8, self._tokenizer.mask_token_id, other)
         return np.where(is_chosen, hidden, tokens), np.where(is_chosen, tokens, IGNORED)
@@ -127,10 +112,10 @@ def _rows(rows: Any, fill: int, is_left: bool) -> torch.Tensor:
 class Plugged:
     """Another package's collator, which takes examples as transformers' collators do."""
 
-    def __init__(self, factory: Callable[[Any], Callable[..., Any]], config: LoaderConfig, tokenizer: Any) -> None:
-        self._collate, self._name = factory(tokenizer), config.keys.collator
-        self._is_causal = config.is_causal
-        self.is_flat = len(self._batch([_FILLER, _FILLER])["input_ids"]) == 1
+    def __init__(self, factory: Callable[[Any], Callable[..., Any]], options: CollatorOptions, tokenizer: Any) -> None:
+        self._collate, self._name = factory(tokenizer), options.name
+        self._is_causal = options.is_causal
+        self._makes_one_row = len(self._batch([_FILLER, _FILLER])["input_ids"]) == 1
 
     def _batch(self, sequences: list[Seq]) -> Batch:
         examples = [{"input_ids": each.tokens.tolist(), "labels": _labels(each).tolist()} for each in sequences]
@@ -139,7 +124,7 @@ class Plugged:
     def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
         batch, lengths = self._batch(sequences), [len(each.tokens) for each in sequences]
         is_target = (batch["labels"] != IGNORED).numpy()
-        if not self.is_flat:
+        if not self._makes_one_row:
             return batch, is_target[:, int(self._is_causal) :].sum(1).tolist()
         starts = bounds_of(lengths)[:-1]
         if is_target.shape != (1, sum(lengths)) or is_target[0, starts].any():
@@ -149,7 +134,7 @@ class Plugged:
         return {**batch, **flat_bounds(lengths)}, np.add.reduceat(is_target[0], starts, dtype=np.int64).tolist()
 
 
-def collator_factory(name: str) -> Callable[[LoaderConfig, Any], Collator]:
+def collator_factory(name: str) -> Callable[[CollatorOptions, Any], Collator]:
     built_in = {"padding_free": PaddingFree, "padded": Padded}
     chosen = choose("collator", name, built_in)
     return chosen if name in built_in else partial(Plugged, chosen)

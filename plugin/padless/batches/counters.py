@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from padless.batches.tally import TALLY
-from padless.extensions import choose
+from padless.util.extensions import choose
 
 
 def _non_padding(batch: Mapping[str, Any]) -> int:
@@ -27,7 +27,7 @@ def token_counter(name: str) -> Callable[[Mapping[str, Any]], dict[str, int]]:
         tally = batch[TALLY]
         return {
             "total": int(total(batch)) if tally.lengths else 0,
-            "loss_generating": sum(tally.targets) + tally.stand_in_targets,
+            "loss_generating": sum(tally.targets) + tally.targets_against_zero_division,
         }
 
     return count_tokens

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 TALLY = "padless"  # Its key in a batch.
-IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Tally:
     step_has_targets: bool = True
     ledger: Counter[str] | None = None  # Of rows that were tokenised only now.
     # Composer divides by a step's targets, so a step without any reports one, whose loss is zero.
-    stand_in_targets: int = 0
+    targets_against_zero_division: int = 0
 
     def __deepcopy__(self, memo: Any) -> "Tally":
         return self  # Composer copies every microbatch, and nothing changes a tally.

@@ -11,7 +11,8 @@ import platformdirs
 from pydantic import Field, field_validator, model_validator
 
 from padless.config.keys import Keys
-from padless.errors import notice
+from padless.config.options import Location, ReadOptions
+from padless.util.errors import notice
 
 
 class LocationKeys(Keys):
@@ -41,9 +42,8 @@ class StreamingKeys(Keys):
     sampling_method: Literal["balanced", "fixed"] = "balanced"
     sampling_granularity: int = Field(1, ge=1)
     partition_algo: Literal["relaxed", "orig"] = "relaxed"
-    num_canonical_nodes: int = Field(
-        1, ge=1
-    )  # Streaming's default is the number of nodes, which would tie the order to it.
+    # Streaming's default is the number of nodes, which would tie the order to it.
+    num_canonical_nodes: int = Field(1, ge=1)
     shuffle_algo: Literal["py1e", "py1br", "py1s", "py2s", "naive"] = "py1e"
     shuffle_block_size: int | None = Field(None, ge=1)
     batching_method: Literal["random", "stratified", "per_stream"] = "random"
@@ -109,6 +109,27 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     def cache(self) -> Path:
         folder = self.cache_dir or os.environ.get("PADLESS_CACHE") or platformdirs.user_cache_dir("padless")
         return Path(folder).expanduser()
+
+    @property
+    def location(self) -> Location:
+        reading = ReadOptions(
+            encoding=self.encoding,
+            delimiter=self.delimiter,
+            text_field=getattr(self, "text_field", "text"),
+            is_one_document=getattr(self, "document", None) == "file",
+            skips_bad_rows=self.on_bad_row == "skip",
+        )
+        return Location(
+            cache=self.cache,
+            path=self.path,
+            hf_name=self.hf_name,
+            hf_kwargs=self.hf_kwargs,
+            safe_load=self.safe_load,
+            split=self.split,
+            format=self.format,
+            dtype=getattr(self, "dtype", None),
+            reading=reading,
+        )
 
     def token_options(self) -> dict[str, Any]:
         """The options that can change the tokens. Defaults are left out, so a new key changes no old store's name."""

@@ -10,8 +10,8 @@ from pydantic import Field, field_validator
 from padless.config.dataset import FinetuningConfig
 from padless.config.keys import Keys, as_dict
 from padless.config.stock import translate_stock_keys
-from padless.errors import PadlessError
-from padless.examples.templates import Template
+from padless.util.errors import PadlessError
+from padless.util.templates import Template
 
 WHERE = "padless_generation_eval"
 

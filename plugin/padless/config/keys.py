@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from padless.errors import PadlessError, suggest
+from padless.util.errors import PadlessError, suggest
 
 K = TypeVar("K", bound="Keys")
 

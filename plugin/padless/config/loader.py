@@ -5,10 +5,11 @@ from typing import Any
 
 from pydantic import Field
 
-from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, TextConfig
+from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys
 from padless.config.keys import Keys, as_dict
+from padless.config.options import CollatorOptions
 from padless.config.stock import translate_stock_keys
-from padless.errors import PadlessError, notice
+from padless.util.errors import PadlessError, notice
 
 
 class LoaderKeys(Keys):
@@ -28,7 +29,7 @@ class LoaderKeys(Keys):
     share_prefixes: bool = True
 
 
-class ShareKeys(Keys):
+class SourceKeys(Keys):
     name: str = Field(min_length=1)
     weight: float | None = Field(None, gt=0)
     repeat: float | None = Field(None, gt=0)
@@ -36,7 +37,7 @@ class ShareKeys(Keys):
 
 @dataclass(frozen=True)
 class Source:
-    share: ShareKeys
+    keys: SourceKeys
     dataset: DatasetConfig
 
 
@@ -55,27 +56,27 @@ class LoaderConfig:
         return self.keys.drop_last and not self.keys.evaluation
 
     @property
-    def is_encoder_decoder(self) -> bool:
-        return isinstance(self.dataset, FinetuningConfig) and not self.dataset.decoder_only_format
+    def collator(self) -> CollatorOptions:
+        return CollatorOptions(
+            name=self.keys.collator,
+            is_encoder_decoder=not getattr(self.dataset, "decoder_only_format", True),
+            mlm_probability=getattr(self.dataset, "mlm_probability", None),
+            seed=self.seed,
+        )
 
     @property
-    def mlm_probability(self) -> float | None:
-        return self.dataset.mlm_probability if isinstance(self.dataset, TextConfig) else None
-
-    @property
-    def is_causal(self) -> bool:
-        return not (self.is_encoder_decoder or self.mlm_probability)
+    def is_padded(self) -> bool:
+        return self.keys.collator == "padded"
 
     @property
     def padded_row_tokens(self) -> int:
         """An encoder and a decoder each have `max_seq_len` to themselves."""
-        return self.dataset.max_seq_len * (2 if self.is_encoder_decoder else 1)
+        return self.dataset.max_seq_len * (2 if self.collator.is_encoder_decoder else 1)
 
     @property
     def shares_prefixes(self) -> bool:
         """Whether it pays to keep sequences with a common prefix together."""
-        is_flat = self.keys.collator != "padded"
-        return self.keys.share_prefixes and is_flat and isinstance(self.dataset, FinetuningConfig)
+        return self.keys.share_prefixes and not self.is_padded and isinstance(self.dataset, FinetuningConfig)
 
 
 _WHOLE_LOADER_KEYS = {*OrderKeys.model_fields, "max_seq_len", "decoder_only_format", "mlm_probability"}
@@ -91,18 +92,18 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
         raise PadlessError(f"`{where}.dataset.{key}` belongs one level up, under `{where}`.")
     dataset = kind.parse(dataset_values, f"{where}.dataset")
     sources = _parse_sources(kind, dataset_values, f"{where}.dataset.sources") if dataset.sources else []
-    config = LoaderConfig(keys, dataset, sources or [Source(ShareKeys.parse({"name": "data"}, where), dataset)])
+    config = LoaderConfig(keys, dataset, sources or [Source(SourceKeys.parse({"name": "data"}, where), dataset)])
 
     streams = dataset.stream_keys(f"{where}.dataset") if dataset.is_streamed else {}
-    if keys.collator == "padded" and dataset.packing:
+    if config.is_padded and dataset.packing:
         raise PadlessError(
             f"In `{where}`: `collator: padded` cannot serve `packing: true`, since packed examples would attend to "
             "each other. Use `collator: padding_free`, or turn packing off."
         )
-    if keys.collator == "padding_free" and not config.is_causal:
-        key = "decoder_only_format: false" if config.is_encoder_decoder else "mlm_probability"
+    if keys.collator == "padding_free" and not config.collator.is_causal:
+        key = "decoder_only_format: false" if config.collator.is_encoder_decoder else "mlm_probability"
         raise PadlessError(f"In `{where}`: `{key}` needs `collator: padded`. Only causal models read a flat row.")
-    if keys.evaluation and any(source.share.weight or source.share.repeat for source in config.sources):
+    if keys.evaluation and any(source.keys.weight or source.keys.repeat for source in config.sources):
         raise PadlessError(f"In `{where}`: evaluation scores each row once, so remove `weight` and `repeat`.")
     if keys.evaluation and any(stream.given("proportion", "repeat") for stream in streams.values()):
         notice("Evaluation scores no row twice, so a stream's `proportion` or `repeat` can only leave rows out.")
@@ -117,16 +118,16 @@ def _parse_sources(kind: type[DatasetConfig], dataset: dict[str, Any], where: st
         here = f"{where}[{index}]"
         for key in values.keys() & _WHOLE_LOADER_KEYS:
             raise PadlessError(f"`{here}.{key}` is the same for all sources. Move it up, under `dataset`.")
-        own = {key: value for key, value in values.items() if key not in ShareKeys.model_fields}
-        share = ShareKeys.parse({key: values.get(key) for key in ShareKeys.model_fields}, here)
-        source = Source(share, kind.parse({**common, **own}, here))
+        own = {key: value for key, value in values.items() if key not in SourceKeys.model_fields}
+        keys = SourceKeys.parse({key: values.get(key) for key in SourceKeys.model_fields}, here)
+        source = Source(keys, kind.parse({**common, **own}, here))
         if source.dataset.is_streamed:
             raise PadlessError(f"`{here}` is streamed. Mix streams with `streams`, or give a local folder as `path`.")
         sources.append(source)
-    if len({source.share.name for source in sources}) < len(sources):
+    if len({source.keys.name for source in sources}) < len(sources):
         raise PadlessError(f"Two of `{where}` have the same `name`. Give each its own.")
-    shares = [source.share for source in sources]
-    if any(share.weight for share in shares) and not all(share.weight and not share.repeat for share in shares):
+    mix = [source.keys for source in sources]
+    if any(keys.weight for keys in mix) and not all(keys.weight and not keys.repeat for keys in mix):
         raise PadlessError(
             f"In `{where}`: a `weight` is a share of the whole, so give one to every source and `repeat` to none, "
             "or use `repeat` alone."

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from padless.errors import PadlessError, notice
+from padless.util.errors import PadlessError, notice
 
 NO_EFFECT = {"pad_to_longest", "allow_pad_trimming", "max_leftover_bins_to_keep", "auto_packing_replication"}
 

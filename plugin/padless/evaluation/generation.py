@@ -7,8 +7,8 @@ import torch
 from transformers import DynamicCache, GenerationConfig, StoppingCriteriaList
 
 from padless.config.evaluation import WHERE, EvaluationKeys
-from padless.errors import PadlessError, notice, suggest
 from padless.evaluation.questions import Question
+from padless.util.errors import PadlessError, notice, suggest
 
 # Options that padding and neighbours cannot affect.
 _SAFE_IN_BATCHES = {

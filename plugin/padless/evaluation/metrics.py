@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from padless.examples.templates import field_of
-from padless.extensions import choose
+from padless.util.extensions import choose
+from padless.util.templates import field_of
 
 Metric = Callable[[str, list[str]], float]
 Line = Mapping[str, Any]  # Of a predictions file.

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from padless.config.dataset import DatasetConfig
 from padless.config.evaluation import ScoringKeys
-from padless.errors import BadRow, PadlessError
+from padless.config.options import ReadOptions
 from padless.evaluation.metrics import Line, score_text, summarise, summarise_groups, text_metrics
-from padless.examples.templates import field_of, text_of
 from padless.sources.files import DataFile
 from padless.sources.rows import Fields
+from padless.util.errors import BadRow, PadlessError
+from padless.util.templates import field_of, text_of
 
 # JSON allows these within a line, but many readers break lines at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -27,9 +27,10 @@ def as_json_lines(lines: Iterable[Line]) -> bytes:
 
 def score_file(path: str, names: Sequence[str] | None, keys: ScoringKeys) -> dict[str, Any]:
     """Text is scored afresh. `loss` needs the model, so it is read from the file."""
-    config = DatasetConfig.parse({"path": path, "max_seq_len": 3}, "score")
     lines: list[Fields] = []
-    for row, fields in (row for block in DataFile(path, Path(path), "jsonl", config).blocks() for row in block.rows()):
+    for row, fields in (
+        row for block in DataFile(path, Path(path), "jsonl", ReadOptions()).blocks() for row in block.rows()
+    ):
         try:
             if isinstance(fields, BadRow):
                 raise fields

@@ -4,16 +4,16 @@ import copy
 from typing import Any, NamedTuple
 
 from padless.config.evaluation import SetConfig
-from padless.errors import BadRow, PadlessError, notice
 from padless.examples.conversations import Conversation
 from padless.examples.encoded import Account
 from padless.examples.finetuning import FinetuningEncoder, shorten_field
-from padless.examples.layouts import Pair
-from padless.examples.templates import as_written, field_of
+from padless.examples.schemas import Pair
 from padless.examples.tokenizer import Tokenizer, check_text
 from padless.sources.locate import locate
 from padless.sources.rows import Fields
 from padless.sources.streams import StreamRows
+from padless.util.errors import BadRow, PadlessError, notice
+from padless.util.templates import as_written, field_of
 
 _CONTENT_FIELDS = ("messages", "conversations", "prompt", "response", "completion")
 
@@ -42,7 +42,7 @@ class QuestionReader:
 
     def read(self) -> list[Question]:
         config, account, questions = self._config, Account(), []
-        inputs = StreamRows(config).inputs if config.is_streamed else locate(config)
+        inputs = StreamRows(config.stream_keys().values()).inputs if config.is_streamed else locate(config.location)
         for file, source in enumerate(inputs):
             for row, fields in (row for block in source.blocks() for row in block.rows()):
                 try:
@@ -98,11 +98,11 @@ class QuestionReader:
     def _question(self, fields: Fields) -> Question:
         name = self._config.reference_field
         references = _references(field_of(fields, name), name) if name else None
-        layout = self._encoder.layouts.read(fields) if references is None else self._with_reference(fields, references)
-        if isinstance(layout, Pair):
-            question = self._from_pair(layout)
-        elif isinstance(layout, Conversation):
-            question = self._from_chat(layout)
+        content = self._encoder.schemas.read(fields) if references is None else self._with_reference(fields, references)
+        if isinstance(content, Pair):
+            question = self._from_pair(content)
+        elif isinstance(content, Conversation):
+            question = self._from_chat(content)
         else:
             raise BadRow("The row holds tokens, and a reference must be the original text. Evaluate on the raw rows.")
         if not question.prompt_tokens:
@@ -110,19 +110,19 @@ class QuestionReader:
         return question if references is None else question._replace(references=references)
 
     def _with_reference(self, fields: Fields, references: list[str]) -> Any:
-        layouts, first = self._encoder.layouts, next((each for each in references if each.strip()), "")
-        if layouts.prompt or isinstance(fields.get("prompt"), str):
-            template = layouts.response
+        schemas, first = self._encoder.schemas, next((each for each in references if each.strip()), "")
+        if schemas.prompt or isinstance(fields.get("prompt"), str):
+            template = schemas.response
             if template and len(template.fields) == 1:
                 first = template.fill({template.fields[0]: first})
             elif template:
                 first = template.fill(fields)
-            return Pair(layouts.prompt_of(fields), check_text(first))
+            return Pair(schemas.prompt_of(fields), check_text(first))
         reply = {"role": "assistant", "content": first or "?"}
         chat = next((key for key in _CONTENT_FIELDS if isinstance(fields.get(key), list)), None)
         if chat is None:
-            return layouts.read(fields if "output" in fields else {**fields, "output": first})
-        conversation = layouts.read({**fields, "messages": [*fields[chat], reply]})
+            return schemas.read(fields if "output" in fields else {**fields, "output": first})
+        conversation = schemas.read({**fields, "messages": [*fields[chat], reply]})
         assert isinstance(conversation, Conversation)
         if len(conversation.messages) > 1 and conversation.messages[-2]["role"] == "assistant":
             del conversation.messages[-2], conversation.weights[-2]
@@ -148,7 +148,7 @@ class QuestionReader:
 
 
 def _references(value: Any, name: str) -> list[str]:
-    if isinstance(value, dict) and "text" in value:  # SQuAD's layout.
+    if isinstance(value, dict) and "text" in value:  # SQuAD's schema.
         value = value["text"]
     values = [
         each["text"] if isinstance(each, dict) and "text" in each else each

@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 
 from padless.config.dataset import FinetuningConfig
-from padless.errors import BadRow, PadlessError, notice
 from padless.examples.conversations import Message
+from padless.util.errors import BadRow, PadlessError, notice
 
 # For a tokenizer without a template Foundry uses ChatML, and so do we.
 _CHATML = (

@@ -1,12 +1,12 @@
-"""The layouts that chats come in, all turned into OpenAI's messages."""
+"""The schemas that chats come in, all turned into OpenAI's messages."""
 
 import json
 from typing import Any, NamedTuple
 
-from padless.errors import BadRow, suggest
-from padless.examples.templates import text_of
 from padless.sources.json_rows import parse_json
 from padless.sources.rows import Fields
+from padless.util.errors import BadRow, suggest
+from padless.util.templates import text_of
 
 Message = dict[str, Any]
 

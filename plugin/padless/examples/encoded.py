@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from padless.plan.ranges import bounds_of
+from padless.util.ranges import bounds_of
 
 # One record for each sequence. Stores hold these bytes: see `STORE_VERSION`.
 RECORD = np.dtype(

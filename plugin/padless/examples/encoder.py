@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from padless.config.dataset import DatasetConfig
-from padless.errors import BadRow, PadlessError
 from padless.examples.encoded import Account, Encoded
 from padless.examples.preprocessing import Preprocessing
 from padless.examples.tokenizer import Tokenizer
 from padless.sources.rows import Block, Fields, Input, Row
+from padless.util.errors import BadRow, PadlessError
 
 T = TypeVar("T")
 

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from padless.config.dataset import FinetuningConfig
-from padless.errors import BadRow
 from padless.examples.chat_template import ChatTemplate
 from padless.examples.conversations import Conversation
 from padless.examples.encoded import Account, Encoded, make_records
 from padless.examples.encoder import Encoder
-from padless.examples.layouts import Labelled, Layout, Layouts, Pair, Turns
 from padless.examples.reply_spans import ReplyFinder, Span
-from padless.examples.templates import text_of
+from padless.examples.schemas import Content, Labelled, Pair, SchemaReader, Turns
 from padless.examples.tokenizer import Tokenizer, check_text
-from padless.plan.ranges import bounds_of
 from padless.sources.rows import Fields, Row
+from padless.util.errors import BadRow
+from padless.util.ranges import bounds_of
+from padless.util.templates import text_of
 
 
 class Example(NamedTuple):
@@ -58,7 +58,7 @@ class FinetuningEncoder(Encoder):
         super().__init__(config, tokenizer)
         self.chat_template = ChatTemplate(config, tokenizer.original)
         self.chat_template_text = self.chat_template.text
-        self.layouts = Layouts(config, tokenizer, has_chat_template=bool(self.chat_template.text))
+        self.schemas = SchemaReader(config, tokenizer, has_chat_template=bool(self.chat_template.text))
         policy = config.target_prompts
         self._trained_prompt = {"none": np.inf, "all": 1}.get(policy) or int(policy.removeprefix("length>="))
 
@@ -83,15 +83,15 @@ class FinetuningEncoder(Encoder):
         """All that can be done for a row before tokenising, which is done in batches."""
         if self.config.truncate_field:
             self._check_truncate_field(fields, self.config.truncate_field)
-        return self.render(self.layouts.read(fields))
+        return self.render(self.schemas.read(fields))
 
-    def render(self, layout: Layout) -> Draft:
-        if not isinstance(layout, Conversation):
-            return layout
-        text, replies = self.finder.find(layout)
+    def render(self, content: Content) -> Draft:
+        if not isinstance(content, Conversation):
+            return content
+        text, replies = self.finder.find(content)
         if not self.tokenizer.has_offsets:
-            return self._in_pieces(check_text(text), replies, layout.weights)
-        return Chat(check_text(text), replies, layout.weights)
+            return self._in_pieces(check_text(text), replies, content.weights)
+        return Chat(check_text(text), replies, content.weights)
 
     @staticmethod
     def _check_truncate_field(fields: Fields, name: str) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 
 import cloudpickle
 
-from padless.disk import digest
-from padless.errors import BadRow, PadlessError
-from padless.examples.templates import field_of
 from padless.sources.rows import Fields
+from padless.util.disk import digest
+from padless.util.errors import BadRow, PadlessError
+from padless.util.templates import field_of
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 

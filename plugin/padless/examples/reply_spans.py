@@ -10,9 +10,9 @@ import functools
 import re
 from typing import Any
 
-from padless.errors import BadRow
 from padless.examples.chat_template import ChatTemplate
 from padless.examples.conversations import Conversation, Message
+from padless.util.errors import BadRow
 
 Span = tuple[int, int]
 Shape = tuple[tuple[str, bool, int], ...]  # For each message: its role, whether it has text, and its tool calls.

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from padless.config.dataset import TextConfig
-from padless.errors import PadlessError
 from padless.examples.encoded import Account, Encoded, make_records
 from padless.examples.encoder import Encoder
-from padless.examples.templates import text_of
 from padless.examples.tokenizer import Tokenizer, check_text
-from padless.plan.ranges import bounds_of, expand
 from padless.sources.rows import Block, Fields, Input, Row
 from padless.sources.token_arrays import Boundary, DocumentBounds, TokenArray
+from padless.util.errors import PadlessError
+from padless.util.ranges import bounds_of, expand
+from padless.util.templates import text_of
 
 
 def split_documents(lengths: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from padless.disk import digest
-from padless.errors import BadRow
+from padless.util.disk import digest
+from padless.util.errors import BadRow
 
 _PROBE = "Probe: naïve  café, 12345.\n\t<s> 你好"
 

@@ -18,7 +18,7 @@ from padless.store.reader import Store
 _DIGESTS = ("data", "tokenizer", "templates and options", "shuffle of the installed numpy and Streaming")
 
 
-class Share(NamedTuple):
+class RankSequences(NamedTuple):
     """One rank's part of a step."""
 
     sequences: list[Seq]
@@ -65,7 +65,7 @@ class Feed(ABC):
         """Get ready to serve batches. All ranks call this together."""
 
     @abstractmethod
-    def share(self, epoch: int, step: int, rank: int, ranks: int) -> Share: ...
+    def for_rank(self, epoch: int, step: int, rank: int, world_size: int) -> RankSequences: ...
 
     @abstractmethod
     def items(self, epoch: int, step: int) -> list[Item]:
@@ -92,7 +92,7 @@ class Feed(ABC):
         """An epoch's steps, with sequences numbered through the stores."""
 
     @abstractmethod
-    def owners(self, sequences: np.ndarray, packs: np.ndarray, ranks: int) -> np.ndarray:
+    def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
         """The rank of each sequence in one step of a window."""
 
     @abstractmethod

@@ -5,22 +5,23 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from padless.config.loader import LoaderConfig
-from padless.disk import digest
-from padless.errors import PadlessError
 from padless.examples.encoded import Account
 from padless.examples.kinds import encoder_for
 from padless.examples.tokenizer import Tokenizer
-from padless.feeds.feed import Feed, Item, Rows, Share
+from padless.feeds.feed import Feed, Item, RankSequences, Rows
 from padless.plan.order import Window, count_steps, shuffled
-from padless.plan.ranges import bounds_of, expand
 from padless.sources.rows import Input, Row
 from padless.store.prepare import Preparation
 from padless.store.reader import Store
+from padless.util.disk import digest
+from padless.util.errors import PadlessError
+from padless.util.ranges import bounds_of, expand
 
 _WINDOW_PLACES = 1 << 14
 _ROWS_TO_TRY = 1000
@@ -41,7 +42,7 @@ class RowReader(Protocol):
     def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The input and the row of each."""
 
-    def use_cache(self, role: str) -> None: ...
+    def use_cache(self, folder: Path, limit: int | str | None, role: str) -> None: ...
 
     def fetch(self, numbers: np.ndarray) -> list[tuple[int, Row]]: ...
 
@@ -64,14 +65,14 @@ class Order(Protocol):
 class ComputedOrder:
     lanes = 1
 
-    def __init__(self, size: int, config: LoaderConfig) -> None:
-        self._size, self._config = size, config
+    def __init__(self, size: int, shuffle_seed: int | None) -> None:
+        self._size, self._seed = size, shuffle_seed
 
     def __len__(self) -> int:
         return self._size
 
     def at(self, places: np.ndarray, epoch: int) -> np.ndarray:
-        return shuffled(places, self._size, self._config.seed, epoch) if self._config.dataset.shuffle else places
+        return places if self._seed is None else shuffled(places, self._size, self._seed, epoch)
 
     def fingerprint(self) -> dict[str, Any]:
         return {}
@@ -92,7 +93,10 @@ class LazyFeed(Feed):
 
     def start(self) -> None:
         """Also shows a wrong field, or data with nothing to train on, before the model loads."""
-        self._reader.use_cache("evaluation" if self.config.keys.evaluation else "training")
+        dataset = self.config.dataset
+        self._reader.use_cache(
+            dataset.cache, dataset.cache_limit, "evaluation" if self.config.keys.evaluation else "training"
+        )
         account = Account()
         places = np.arange(min(_ROWS_TO_TRY, len(self._order)))
         if not any(self._read(places[at : at + 1], 0, account) for at in range(len(places))):
@@ -105,18 +109,18 @@ class LazyFeed(Feed):
         end = min(step + steps, self.steps_per_epoch) * self.global_batch_size
         return np.arange(step * self.global_batch_size, min(end, len(self._order)))
 
-    def _own_places(self, step: int, rank: int, ranks: int) -> np.ndarray:
+    def _own_places(self, step: int, rank: int, world_size: int) -> np.ndarray:
         places = self._places(step)
-        return np.sort(np.array_split(places[np.argsort(places % self._order.lanes, kind="stable")], ranks)[rank])
+        return np.sort(np.array_split(places[np.argsort(places % self._order.lanes, kind="stable")], world_size)[rank])
 
     def _row_numbers(self, places: np.ndarray, epoch: int) -> np.ndarray:
         return self._order.at(places, epoch)
 
-    def _upcoming(self, epoch: int, step: int, rank: int, ranks: int) -> np.ndarray:
-        batch_size = max(1, self.global_batch_size // ranks)
+    def _upcoming(self, epoch: int, step: int, rank: int, world_size: int) -> np.ndarray:
+        batch_size = max(1, self.global_batch_size // world_size)
         ahead = (self.config.dataset.predownload or 8 * batch_size) // batch_size
         steps = range(step + 1, min(step + 1 + ahead, self.steps_per_epoch))
-        places = np.concatenate([np.empty(0, np.int64), *(self._own_places(each, rank, ranks) for each in steps)])
+        places = np.concatenate([np.empty(0, np.int64), *(self._own_places(each, rank, world_size) for each in steps)])
         return self._row_numbers(places, epoch)
 
     def _encode(self, numbers: np.ndarray, account: Account) -> list[list[Item]]:
@@ -138,12 +142,12 @@ class LazyFeed(Feed):
         rows = self._encode(self._row_numbers(places, epoch), account)
         return [item._replace(pack=place) for place, row in zip(places.tolist(), rows, strict=True) for item in row]
 
-    def share(self, epoch: int, step: int, rank: int, ranks: int) -> Share:
+    def for_rank(self, epoch: int, step: int, rank: int, world_size: int) -> RankSequences:
         account = Account()
-        items = self._read(self._own_places(step, rank, ranks), epoch, account)
-        self._reader.expect(partial(self._upcoming, epoch, step, rank, ranks))
+        items = self._read(self._own_places(step, rank, world_size), epoch, account)
+        self._reader.expect(partial(self._upcoming, epoch, step, rank, world_size))
         ledger: Counter[str] | None = None if self.config.dataset.packing else account.ledger
-        return Share([item.sequence for item in items], [item.source for item in items], ledger=ledger)
+        return RankSequences([item.sequence for item in items], [item.source for item in items], ledger=ledger)
 
     def items(self, epoch: int, step: int) -> list[Item]:
         return self._read(self._places(step), epoch, Account())
@@ -203,10 +207,10 @@ class LazyFeed(Feed):
         nth, offset = expand(end - first)
         return nth, first[nth] + offset
 
-    def owners(self, sequences: np.ndarray, packs: np.ndarray, ranks: int) -> np.ndarray:
+    def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
         owners = np.zeros(len(packs), np.int64)
-        for rank in range(1, ranks if len(packs) else 0):
-            owners[np.isin(packs, self._own_places(int(packs[0]) // self.global_batch_size, rank, ranks))] = rank
+        for rank in range(1, world_size if len(packs) else 0):
+            owners[np.isin(packs, self._own_places(int(packs[0]) // self.global_batch_size, rank, world_size))] = rank
         return owners
 
     def _own_fingerprint(self) -> dict[str, Any]:

@@ -19,17 +19,27 @@ def open_feed(config: LoaderConfig, tokenizer: Any, global_batch_size: int, *, m
     if dataset.is_streamed:
         from padless.feeds.stream_order import StreamOrder  # Importing Streaming takes seconds.
 
-        rows = StreamRows(dataset)
+        rows = StreamRows(dataset.stream_keys().values())
         feed = (
             PackedStreamFeed(*common, rows, may_download=may_download) if dataset.packing else LazyFeed(*common, rows)
         )
         samples = feed.packs_per_shard if isinstance(feed, PackedStreamFeed) else rows.rows_per_shard
-        feed.follow(StreamOrder(config, rows.streams, samples, global_batch_size))
+        order = StreamOrder(
+            dataset,
+            rows.streams,
+            samples,
+            batch_size=global_batch_size,
+            shuffle=dataset.shuffle,
+            seed=config.seed,
+            is_evaluation=config.keys.evaluation,
+            cache=dataset.cache,
+        )
+        feed.follow(order)
         return feed
     if dataset.lazy:
-        index = LineIndex(locate(dataset), dataset)
+        index = LineIndex(locate(dataset.location), dataset.cache)
         feed = LazyFeed(*common, index)
-        feed.follow(ComputedOrder(len(index), config))
+        feed.follow(ComputedOrder(len(index), config.seed if dataset.shuffle else None))
         feed.whole_passes = None if config.drop_last else [1]
         return feed
     return PreparedFeed(*common)

@@ -7,8 +7,6 @@ from typing import BinaryIO
 import numpy as np
 
 from padless.config.loader import LoaderConfig
-from padless.disk import atomic_write, make_once, map_array
-from padless.errors import PadlessError
 from padless.examples.encoded import Account
 from padless.examples.tokenizer import Tokenizer
 from padless.feeds.feed import Item, Rows
@@ -16,10 +14,12 @@ from padless.feeds.lazy import LazyFeed
 from padless.plan.order import ORDER_VERSION, shuffled
 from padless.plan.packing import Packing
 from padless.plan.permutation import derive_key
-from padless.plan.ranges import bounds_of, expand, locate
 from padless.sources.streams import StreamRows
 from padless.store.catalogue import Catalogue
 from padless.store.reader import Store
+from padless.util.disk import atomic_write, make_once, map_array
+from padless.util.errors import PadlessError
+from padless.util.ranges import bounds_of, expand, find_in_runs
 
 
 class ShardPacks:
@@ -57,8 +57,10 @@ def _pack_shards(
             yield own.start, np.empty(0, np.int64), np.empty(0, np.int64)
             continue
         packing = Packing(np.bincount(lengths), capacity)
-        pack, ranks = packing.members(shuffled(np.arange(len(packing)), len(packing), 0, 0), derive_key("fill", 0, 0))
-        yield own.start, np.argsort(lengths, kind="stable")[ranks], np.bincount(pack)
+        pack, length_indices = packing.members(
+            shuffled(np.arange(len(packing)), len(packing), 0, 0), derive_key("fill", 0, 0)
+        )
+        yield own.start, np.argsort(lengths, kind="stable")[length_indices], np.bincount(pack)
 
 
 class PackedStreamFeed(LazyFeed):
@@ -89,7 +91,7 @@ class PackedStreamFeed(LazyFeed):
         self._first_row = bounds_of([int(rows.sum()) for rows in reader.rows_per_shard])
 
     def _sequence_numbers(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        streams, packs = locate(self._pack_bounds, units)
+        streams, packs = find_in_runs(self._pack_bounds, units)
         nths, numbers = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for stream in np.unique(streams).tolist():
             own = np.flatnonzero(streams == stream)

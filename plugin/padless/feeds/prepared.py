@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from padless.config.loader import LoaderConfig
-from padless.disk import digest
-from padless.errors import PadlessError
 from padless.examples.encoded import Seq
 from padless.examples.kinds import encoder_for
 from padless.examples.tokenizer import Tokenizer
-from padless.feeds.feed import Feed, Item, Rows, Share
-from padless.plan.dealing import deal, shares_of
+from padless.feeds.feed import Feed, Item, RankSequences, Rows
+from padless.plan.dealing import deal, sequences_by_rank
 from padless.plan.grouping import Groups, cut_groups, sort_by_prefix
 from padless.plan.mixing import Mix, passes_for_weights
 from padless.plan.order import Plan, Window
@@ -21,14 +19,16 @@ from padless.sources.token_arrays import TokenArray
 from padless.store.catalogue import Catalogue
 from padless.store.prepare import Preparation
 from padless.store.reader import Store
+from padless.util.disk import digest
+from padless.util.errors import PadlessError
 
 
 class PreparedFeed(Feed):
     def __init__(self, config: LoaderConfig, tokenizer: Tokenizer, global_batch_size: int) -> None:
         super().__init__(config, tokenizer, global_batch_size)
-        self.source_names = [source.share.name for source in config.sources]
+        self.source_names = [source.keys.name for source in config.sources]
         encoders = [encoder_for(source.dataset, tokenizer) for source in config.sources]
-        self.inputs = [locate(source.dataset) for source in config.sources]
+        self.inputs = [locate(source.dataset.location) for source in config.sources]
         self._stores = [Preparation(inputs, each).open() for inputs, each in zip(self.inputs, encoders, strict=True)]
         self._catalogue = Catalogue(self._stores)
         self._passes = self._count_passes()
@@ -46,19 +46,19 @@ class PreparedFeed(Feed):
         if not config.drop_last and all(each == int(each) for each in self._passes):
             self.whole_passes = [int(each) for each in self._passes]
         self._shares_prefixes = config.shares_prefixes
-        self._shortest_with_target = 1 if config.mlm_probability else 2
-        self._is_padded = config.keys.collator == "padded"
+        self._shortest_with_target = 1 if config.collator.mlm_probability else 2
+        self._is_padded = config.is_padded
 
     @property
     def _mix_seed(self) -> int:
         return self.config.seed if self.config.dataset.shuffle else 0
 
     def _count_passes(self) -> list[float]:
-        shares = [source.share for source in self.config.sources]
-        if not shares[0].weight:
-            return [share.repeat or 1 for share in shares]
+        mix = [source.keys for source in self.config.sources]
+        if not mix[0].weight:
+            return [keys.repeat or 1 for keys in mix]
         tokens = [store.weighed_tokens for store in self._stores]
-        return passes_for_weights([share.weight or 0 for share in shares], tokens)
+        return passes_for_weights([keys.weight or 0 for keys in mix], tokens)
 
     def _groups(self) -> Groups:
         store, dataset = self._stores[0], self.config.dataset
@@ -70,28 +70,28 @@ class PreparedFeed(Feed):
             return Groups(order, cut_groups(common, lengths[order], dataset.max_seq_len), lengths)
         return Groups(order, cut_groups(common, np.ones_like(order), self.global_batch_size), lengths)
 
-    def share(self, epoch: int, step: int, rank: int, ranks: int) -> Share:
+    def for_rank(self, epoch: int, step: int, rank: int, world_size: int) -> RankSequences:
         numbers, packs = self._plan.step(epoch, step)
-        if ranks == 1:
+        if world_size == 1:
             sequences, sources = self._catalogue.sequences(numbers)
             lengths = [len(each.tokens) for each in sequences]
-            return Share(sequences, sources, [lengths], max(lengths) >= self._shortest_with_target)
+            return RankSequences(sequences, sources, [lengths], max(lengths) >= self._shortest_with_target)
         all_lengths = self._catalogue.lengths(numbers)
-        shares = shares_of(self._deal(numbers, all_lengths, packs, ranks), ranks)
-        sequences, sources = self._catalogue.sequences(numbers[shares[rank]])
-        peers = [all_lengths[each].tolist() for each in shares]
-        return Share(sequences, sources, peers, bool(all_lengths.max() >= self._shortest_with_target))
+        by_rank = sequences_by_rank(self._deal(numbers, all_lengths, packs, world_size), world_size)
+        sequences, sources = self._catalogue.sequences(numbers[by_rank[rank]])
+        peers = [all_lengths[each].tolist() for each in by_rank]
+        return RankSequences(sequences, sources, peers, bool(all_lengths.max() >= self._shortest_with_target))
 
-    def owners(self, sequences: np.ndarray, packs: np.ndarray, ranks: int) -> np.ndarray:
-        return self._deal(sequences, self._catalogue.lengths(sequences), packs, ranks)
+    def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
+        return self._deal(sequences, self._catalogue.lengths(sequences), packs, world_size)
 
-    def _deal(self, sequences: np.ndarray, lengths: np.ndarray, packs: np.ndarray, ranks: int) -> np.ndarray:
-        packs_a_rank = -(-self.global_batch_size // ranks)
+    def _deal(self, sequences: np.ndarray, lengths: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
+        packs_a_rank = -(-self.global_batch_size // world_size)
         whole: list[Seq] = self._catalogue.sequences(sequences)[0] if self._shares_prefixes else []
         return deal(
             lengths,
             packs,
-            ranks,
+            world_size,
             packs_a_rank=packs_a_rank if self.config.dataset.packing or self._is_padded else None,
             tokens_a_rank=packs_a_rank * self.config.dataset.max_seq_len,
             tokens=[each.tokens for each in whole] or None,

@@ -1,6 +1,7 @@
 """Streaming's own mixing and shuffling, asked for the whole order as if there were one rank."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
@@ -10,12 +11,11 @@ from streaming.base.batching import generate_work
 from streaming.base.util import number_abbrev_to_int
 from streaming.base.world import World
 
-from padless.config.dataset import StreamKeys
-from padless.config.loader import LoaderConfig
-from padless.disk import digest, make_once, map_array
-from padless.errors import PadlessError
+from padless.config.dataset import StreamingKeys, StreamKeys
 from padless.plan.order import ORDER_VERSION
-from padless.plan.ranges import bounds_of
+from padless.util.disk import digest, make_once, map_array
+from padless.util.errors import PadlessError
+from padless.util.ranges import bounds_of
 
 _ORDER_KEYS = ("sampling_method", "sampling_granularity", "partition_algo", "num_canonical_nodes", "shuffle_algo")
 _WEIGHTS = {"proportion", "repeat", "choose"}
@@ -66,24 +66,28 @@ class StreamOrder:
 
     def __init__(
         self,
-        config: LoaderConfig,
+        dataset: StreamingKeys,
         streams: Sequence[StreamKeys],
         samples_per_shard: Sequence[np.ndarray],
+        *,
         batch_size: int,
+        shuffle: bool,
+        seed: int,
+        is_evaluation: bool,
+        cache: Path,
     ) -> None:
-        dataset = config.dataset
-        self.lanes = 1 if config.keys.evaluation else dataset.num_canonical_nodes
-        self._cache, self._is_evaluation = dataset.cache, config.keys.evaluation
+        self.lanes = 1 if is_evaluation else dataset.num_canonical_nodes
+        self._cache, self._is_evaluation = cache, is_evaluation
         # The other methods leave out the rows that do not fill a batch.
         self._method = "random" if self._is_evaluation else dataset.batching_method
         keys = {
             **{key: getattr(dataset, key) for key in _ORDER_KEYS},
             "num_canonical_nodes": self.lanes,
             "batch_size": batch_size if self._method != "random" else 1,
-            "shuffle": dataset.shuffle,
-            "shuffle_seed": config.seed,
+            "shuffle": shuffle,
+            "shuffle_seed": seed,
             "shuffle_block_size": dataset.shuffle_block_size or max(4_000_000 // self.lanes, 1 << 18),
-            "epoch_seed_change": dataset.shuffle and dataset.sampling_method == "balanced",
+            "epoch_seed_change": shuffle and dataset.sampling_method == "balanced",
         }
         weights = [stream.model_dump(include=_WEIGHTS, exclude_none=True) for stream in streams]
         self._epoch: tuple[int, np.ndarray] | None = None

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from padless.batches.tally import IGNORED
-from padless.errors import PadlessError
 from padless.model.loss import LogitRules, chunked_loss
 from padless.model.row import Row
+from padless.util.errors import PadlessError
+from padless.util.labels import IGNORED
 
 Change = tuple[Any, str, Any]  # An object, one of its attributes, and a value for that.
 
@@ -33,7 +33,7 @@ class FlatOutput(ModelOutput):
 
 
 @contextlib.contextmanager
-def changed(*changes: Change) -> Iterator[None]:
+def patched_attributes(*changes: Change) -> Iterator[None]:
     """Set attributes for a while, so that nothing of ours is in a model when it is saved or generates."""
     missing = object()
     before = [(owner, name, owner.__dict__.get(name, missing)) for owner, name, _ in changes]
@@ -83,12 +83,12 @@ class Backbone(ABC):
             return None
         if getattr(self.inner.config, "output_router_logits", False):
             return "the model has a router loss, which counts every token"
-        if any(getattr(module, name) for module, name in self._rates_of_noise):
+        if any(getattr(module, name) for module, name in self._dropout_rates):
             return "the model has dropout, which each sequence draws for itself"
         return None
 
     @cached_property
-    def _rates_of_noise(self) -> list[tuple[nn.Module, str]]:
+    def _dropout_rates(self) -> list[tuple[nn.Module, str]]:
         modules = list(self.inner.modules())
         numbers = [(each, name) for each in modules for name, value in vars(each).items() if isinstance(value, float)]
         named = [(each, name) for each, name in numbers if "drop" in name or "jitter" in name]
@@ -105,7 +105,7 @@ class Backbone(ABC):
             output, total, losses, is_right = self._run_chunked(model, row, row.targets)
             logits = None
         else:
-            with changed(self.replace_head(lambda hidden, own: own(hidden[:, row.read_at]))):
+            with patched_attributes(self.replace_head(lambda hidden, own: own(hidden[:, row.read_at]))):
                 output = self.call(model, row)
             if row.targets is None:
                 return FlatOutput(logits=output.logits, computed_tokens=computed)
@@ -132,7 +132,7 @@ class Backbone(ABC):
             scores.extend(rest)
             return total.reshape(1, 1, 1).clone()
 
-        with changed(self.replace_head(loss_for_logits), *neutral):
+        with patched_attributes(self.replace_head(loss_for_logits), *neutral):
             output = self.call(model, row)
         return output, output.logits.sum(), scores[0], scores[1]
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from padless.batches.collators import flat_bounds
-from padless.errors import PadlessError
-from padless.model.backbone import Backbone, FlatOutput, changed
+from padless.batches.flat import flat_bounds
+from padless.model.backbone import Backbone, FlatOutput, patched_attributes
 from padless.model.row import lay_out
+from padless.util.errors import PadlessError
 
 _LENGTHS = [12, 7, 11]
 _COMMON_PREFIX = 8  # Of the first and the last.
@@ -22,7 +22,7 @@ class Abilities(NamedTuple):
 def check(backbone: Backbone, model: nn.Module, device: torch.device) -> Abilities:
     """Refuses a model that leaks, and says which shortcuts are exact. It draws no random number."""
     try:
-        with torch.no_grad(), changed(*((module, "training", False) for module in model.modules())):
+        with torch.no_grad(), patched_attributes(*((module, "training", False) for module in model.modules())):
             return _compare(backbone, model, device)
     except (PadlessError, torch.OutOfMemoryError):
         raise

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from padless.batches.tally import IGNORED
+from padless.batches.flat import BOUNDS, is_flat
+from padless.util.labels import IGNORED
 
 
 class Flops:
@@ -24,8 +25,8 @@ class Flops:
         self._attention = (getattr(config, "n_layers", None) or config.num_hidden_layers) * width
 
     def __call__(self, batch: Mapping[str, Any]) -> int:
-        if "cu_seq_lens_q" in batch:
-            lengths = batch["cu_seq_lens_q"].diff().tolist()
+        if is_flat(batch):
+            lengths = batch[BOUNDS].diff().tolist()
         elif "attention_mask" in batch:
             lengths = batch["attention_mask"].sum(1).tolist()
         else:

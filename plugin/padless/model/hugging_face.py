@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from padless.model.attention import Layout, Rules, attend, in_compute_type, masked_attention
-from padless.model.backbone import Backbone, Change, changed
+from padless.model.backbone import Backbone, Change, patched_attributes
 from padless.model.row import Row
 
 ATTENTION_NAME = "padless"
@@ -82,7 +82,7 @@ class HuggingFaceBackbone(Backbone):
             changes.append((self._decoder, "get_head_mask", lambda _, layers: [row.layout] * layers))
         token = _is_flat.set(True)
         try:
-            with changed(*changes):
+            with patched_attributes(*changes):
                 return model(
                     input_ids=row.input_ids,
                     position_ids=row.position_ids,
@@ -94,6 +94,6 @@ class HuggingFaceBackbone(Backbone):
             _is_flat.reset(token)
 
     def call_unchanged(self, model: nn.Module, input_ids: Tensor) -> Tensor:
-        with changed((self.inner.config, "_attn_implementation_internal", "eager")):
+        with patched_attributes((self.inner.config, "_attn_implementation_internal", "eager")):
             mask = torch.ones_like(input_ids)
             return model(input_ids=input_ids, attention_mask=mask, use_cache=False, return_dict=True).logits

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from padless.batches.tally import IGNORED
+from padless.util.labels import IGNORED
 
 _CHUNK_LOGITS = {"cpu": 1 << 24}
 _ACCELERATOR_CHUNK_LOGITS = 1 << 27

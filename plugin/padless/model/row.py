@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.batches.tally import IGNORED
-from padless.errors import PadlessError
 from padless.model.attention import Layout
 from padless.plan.prefixes import find_prefixes
-from padless.plan.ranges import expand
+from padless.util.errors import PadlessError
+from padless.util.labels import IGNORED
+from padless.util.ranges import expand
 
 
 class Row(NamedTuple):

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from padless.batches.flat import is_flat
+
 
 def sequence_losses(outputs: Any, batch: Mapping[str, Any], *, shifts_labels: bool) -> torch.Tensor | None:
     """The sum over each sequence's targets, or None if the output does not show it."""
     if not isinstance(outputs, Mapping):
         return None
-    if "sequence_losses" in outputs or "cu_seq_lens_q" in batch or "logits" not in outputs:
+    if "sequence_losses" in outputs or is_flat(batch) or "logits" not in outputs:
         return outputs.get("sequence_losses")
     logits, labels = outputs["logits"].detach(), batch["labels"]
     if shifts_labels:

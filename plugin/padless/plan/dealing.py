@@ -30,39 +30,39 @@ def shared_cost(sequences: Sequence[np.ndarray]) -> float:
 def deal(
     lengths: np.ndarray,
     packs: np.ndarray,
-    ranks: int,
+    world_size: int,
     *,
     packs_a_rank: int | None,
     tokens_a_rank: int,
     tokens: Sequence[np.ndarray] | None = None,
 ) -> np.ndarray:
     """The rank of each sequence. With their `tokens`, those with a common prefix stay together where that is faster."""
-    if ranks == 1:
+    if world_size == 1:
         return np.zeros(len(lengths), np.int64)
     costs = cost(lengths)
     pack = np.unique(packs, return_inverse=True)[1]
-    whole = _longest_first(np.bincount(pack, costs), ranks, packs_a_rank)[pack]
-    owners = _trade(whole.copy(), costs, lengths, ranks, tokens_a_rank) if pack.max() + 1 < len(pack) else whole
+    whole = _longest_first(np.bincount(pack, costs), world_size, packs_a_rank)[pack]
+    owners = _trade(whole.copy(), costs, lengths, world_size, tokens_a_rank) if pack.max() + 1 < len(pack) else whole
     prefixes = None if tokens is None else find_prefixes(tokens)
     if tokens is None or prefixes is None:
         return owners
 
     def slowest(dealt: np.ndarray) -> float:
-        return max(shared_cost([tokens[each] for each in share]) for share in shares_of(dealt, ranks))
+        return max(shared_cost([tokens[each] for each in own]) for own in sequences_by_rank(dealt, world_size))
 
-    others = [each for each in (whole, _in_runs(prefixes, lengths, ranks, tokens_a_rank)) if each is not None]
+    others = [each for each in (whole, _in_runs(prefixes, lengths, world_size, tokens_a_rank)) if each is not None]
     best = min(others, key=slowest)
     return best if slowest(best) < (1 - LEAST_SAVING) * slowest(owners) else owners
 
 
-def shares_of(owners: np.ndarray, ranks: int) -> list[np.ndarray]:
+def sequences_by_rank(owners: np.ndarray, world_size: int) -> list[np.ndarray]:
     """The sequences of each rank, in the step's order."""
-    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=ranks))[:-1])
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=world_size))[:-1])
 
 
-def _longest_first(costs: np.ndarray, ranks: int, most: int | None) -> np.ndarray:
+def _longest_first(costs: np.ndarray, world_size: int, most: int | None) -> np.ndarray:
     owners = np.zeros(len(costs), np.int64)
-    loads = [(0.0, rank, 0) for rank in range(ranks)]
+    loads = [(0.0, rank, 0) for rank in range(world_size)]
     for item in np.argsort(-costs, kind="stable").tolist():
         load, rank, count = heapq.heappop(loads)
         owners[item] = rank
@@ -71,13 +71,13 @@ def _longest_first(costs: np.ndarray, ranks: int, most: int | None) -> np.ndarra
     return owners
 
 
-def _trade(owners: np.ndarray, costs: np.ndarray, lengths: np.ndarray, ranks: int, capacity: int) -> np.ndarray:
+def _trade(owners: np.ndarray, costs: np.ndarray, lengths: np.ndarray, world_size: int, capacity: int) -> np.ndarray:
     """Full packs differ in attention, so the slowest rank trades sequences with a fast one while that helps.
 
     Costs are multiples of a power of two, so their sums are exact and every rank reaches the same deal.
     """
     for _ in range(_MOST_TRADES):
-        loads, filled = np.bincount(owners, costs, ranks), np.bincount(owners, lengths, ranks)
+        loads, filled = np.bincount(owners, costs, world_size), np.bincount(owners, lengths, world_size)
         slow = int(loads.argmax())
         if loads.mean() >= _EVEN_ENOUGH * loads[slow]:
             break
@@ -106,7 +106,7 @@ def _spread(sequences: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return by_length[np.arange(_TRADED_EACH) * (len(sequences) - 1) // (_TRADED_EACH - 1)]
 
 
-def _in_runs(prefixes: Prefixes, lengths: np.ndarray, ranks: int, capacity: int) -> np.ndarray | None:
+def _in_runs(prefixes: Prefixes, lengths: np.ndarray, world_size: int, capacity: int) -> np.ndarray | None:
     """Cut the prefix order into a run for each rank, as evenly as can be. Each run computes its first in full."""
     sizes = lengths[prefixes.order]
     saved = cost(np.array(prefixes.common))
@@ -114,7 +114,7 @@ def _in_runs(prefixes: Prefixes, lengths: np.ndarray, ranks: int, capacity: int)
 
     def cut(limit: float) -> list[int] | None:
         ends = [0]
-        while (first := ends[-1]) < len(sizes) and len(ends) <= ranks:
+        while (first := ends[-1]) < len(sizes) and len(ends) <= world_size:
             work_before, fed_before = (work[first - 1], fed[first - 1]) if first else (0, 0)
             by_work = work.searchsorted(work_before + limit - saved[first], "right")
             ends.append(max(first, int(min(by_work, fed.searchsorted(fed_before + capacity, "right")))))

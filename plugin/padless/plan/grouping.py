@@ -3,7 +3,7 @@
 import numpy as np
 
 from padless.plan.permutation import scramble
-from padless.plan.ranges import bounds_of, expand
+from padless.util.ranges import bounds_of, expand
 
 _BLOCK = 16  # Prefixes are compared in blocks of this many tokens.
 _LONG_PREFIX = 32
@@ -64,8 +64,8 @@ class Groups:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def by_length(self, ranks: np.ndarray) -> np.ndarray:
-        return self._by_length[ranks]
+    def by_length(self, length_indices: np.ndarray) -> np.ndarray:
+        return self._by_length[length_indices]
 
     def sequences(self, items: np.ndarray, epoch: int) -> np.ndarray:
         group, place = expand(self.sizes[items])

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from padless.plan.lengths import Lengths
 from padless.plan.permutation import derive_key, permute, scramble
-from padless.plan.ranges import bounds_of, locate
+from padless.store.lengths import Lengths
+from padless.util.ranges import bounds_of, find_in_runs
 
 # Beyond this many draws, chance alone keeps a source's share well within 1%.
 _MOST_DRAWS_TO_CORRECT = 1 << 17
@@ -22,8 +22,8 @@ class _WholePasses:
         self._lengths, self._passes = lengths, passes
         self.histogram = lengths.histogram * passes
 
-    def by_length(self, ranks: np.ndarray) -> np.ndarray:
-        return self._lengths.by_length[ranks // self._passes]
+    def by_length(self, length_indices: np.ndarray) -> np.ndarray:
+        return self._lengths.by_length[length_indices // self._passes]
 
     def sequences(self, items: np.ndarray, epoch: int) -> np.ndarray:
         return items % len(self._lengths)
@@ -39,12 +39,14 @@ class _PartialPass:
     def __init__(self, lengths: Lengths, fraction: float, key: np.uint64) -> None:
         self._lengths, self._fraction, self._key = lengths, fraction, key
         self._strata = max(1, round(fraction * len(lengths)))
+        # For each length, how many strata end among the shorter sequences. 10 sequences in 3 strata end at 3, 6 and
+        # 10, so the 6 shortest complete (7 * 3 - 1) // 10 = 2 of them.
         ended = ((bounds_of(lengths.histogram) + 1) * self._strata - 1) // len(lengths)
         self.histogram = np.diff(np.minimum(ended, self._strata))
         self._corrected: tuple[int, np.ndarray] | None = None
 
-    def by_length(self, ranks: np.ndarray) -> np.ndarray:
-        return ranks
+    def by_length(self, length_indices: np.ndarray) -> np.ndarray:
+        return length_indices
 
     def sequences(self, items: np.ndarray, epoch: int) -> np.ndarray:
         if self._strata > _MOST_DRAWS_TO_CORRECT:
@@ -93,23 +95,23 @@ class Mix:
             counts[: len(part.histogram), index] = part.histogram
         self.histogram = counts.sum(axis=1)
         self._item_bounds = bounds_of(counts.sum(axis=0))
-        self._rank_bounds = bounds_of(counts.ravel())
-        self._rank_in_part = (np.cumsum(counts, axis=0) - counts).ravel()
+        self._cell_bounds = bounds_of(counts.ravel())
+        self._index_in_part = (np.cumsum(counts, axis=0) - counts).ravel()
 
     def __len__(self) -> int:
         return int(self._item_bounds[-1])
 
-    def by_length(self, ranks: np.ndarray) -> np.ndarray:
-        """The items that have these ranks when sorted by length."""
-        cell, offset = locate(self._rank_bounds, ranks)
-        parts, items = cell % len(self._parts), self._rank_in_part[cell] + offset
+    def by_length(self, length_indices: np.ndarray) -> np.ndarray:
+        """The items at these indices when all are sorted by length."""
+        cell, offset = find_in_runs(self._cell_bounds, length_indices)
+        parts, items = cell % len(self._parts), self._index_in_part[cell] + offset
         for index, part in enumerate(self._parts):
             own = parts == index
             items[own] = self._item_bounds[index] + part.by_length(items[own])
         return items
 
     def sequences(self, items: np.ndarray, epoch: int) -> np.ndarray:
-        parts, numbers = locate(self._item_bounds, items)
+        parts, numbers = find_in_runs(self._item_bounds, items)
         for index, part in enumerate(self._parts):
             own = parts == index
             numbers[own] = self._first_sequence[index] + part.sequences(numbers[own], epoch)

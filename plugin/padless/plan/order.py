@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from padless.errors import PadlessError
 from padless.plan.grouping import Groups
 from padless.plan.mixing import Mix
 from padless.plan.packing import Packing
 from padless.plan.permutation import derive_key, permute
-from padless.plan.ranges import bounds_of, locate
+from padless.util.errors import PadlessError
+from padless.util.ranges import bounds_of, find_in_runs
 
 # Checkpoints name the order that they were trained in. To change which sequences a step holds, add a version and keep
 # this one, so that they resume as they would have gone on.
@@ -30,7 +30,7 @@ class Window(NamedTuple):
     def search(self, sequences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where these sequences stand in the window, and in which steps."""
         places = np.flatnonzero(np.isin(self.sequences, sequences))
-        return places, self.first_step + locate(self.bounds, places)[0]
+        return places, self.first_step + find_in_runs(self.bounds, places)[0]
 
 
 def count_steps(packs: int, global_batch_size: int, drop_last: bool) -> int:
@@ -100,8 +100,10 @@ class Plan:
     def _packed(self, packing: Packing, places: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         # Packs are made longest first, which is no order to train in: without `shuffle` they get one fixed shuffle.
         seed, turn = (self._seed, epoch) if self._shuffle else (0, 0)
-        pack, ranks = packing.members(shuffled(places, len(packing), seed, turn), derive_key("fill", seed, turn))
-        items = self._items.by_length(ranks)
+        pack, length_indices = packing.members(
+            shuffled(places, len(packing), seed, turn), derive_key("fill", seed, turn)
+        )
+        items = self._items.by_length(length_indices)
         if self._items.sizes is not None:
             pack = np.repeat(pack, self._items.sizes[items])
         return self._items.sequences(items, epoch), places[pack]
@@ -111,5 +113,5 @@ class Plan:
             groups = self._in_order(np.arange(len(sizes)), epoch)
             self._group_order = epoch, groups, bounds_of(sizes[groups])
         _, groups, bounds = self._group_order
-        nth, offset = locate(bounds, places)
+        nth, offset = find_in_runs(bounds, places)
         return self._items.sequences(groups[nth[0] : nth[-1] + 1], epoch)[offset[0] : offset[0] + len(places)]

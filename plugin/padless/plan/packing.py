@@ -5,7 +5,7 @@ import bisect
 import numpy as np
 
 from padless.plan.permutation import permute, scramble
-from padless.plan.ranges import bounds_of, expand, locate
+from padless.util.ranges import bounds_of, expand, find_in_runs
 
 Pattern = tuple[tuple[int, int], ...]  # (length, how many of that length) in one pack.
 
@@ -47,13 +47,13 @@ def best_fit_patterns(histogram: np.ndarray, capacity: int) -> list[tuple[Patter
 class Packing:
     """Packs whose pattern of lengths is fixed, while a key decides which items of each length fill them.
 
-    An item is known by its rank when all items are sorted by length.
+    An item is known by its index when all items are sorted by length.
     """
 
     def __init__(self, histogram: np.ndarray, capacity: int) -> None:
         patterns = best_fit_patterns(histogram, capacity)
         self._histogram = histogram
-        self._first_rank = bounds_of(histogram)
+        self._first_of_length = bounds_of(histogram)
         self._pack_bounds = bounds_of([packs for _, packs in patterns])
         self._entry_bounds = bounds_of([len(pattern) for pattern, _ in patterns])
         used = [0] * len(histogram)
@@ -68,8 +68,8 @@ class Packing:
         return int(self._pack_bounds[-1])
 
     def members(self, packs: np.ndarray, key: np.uint64) -> tuple[np.ndarray, np.ndarray]:
-        """The items in `packs`: for each, its pack's index in `packs`, and its rank by length."""
-        pattern, copy = locate(self._pack_bounds, packs)
+        """The items in `packs`: for each, its pack's index in `packs`, and its index by length."""
+        pattern, copy = find_in_runs(self._pack_bounds, packs)
         pack_of_entry, nth_entry = expand(self._entry_bounds[pattern + 1] - self._entry_bounds[pattern])
         entries = self._entry_bounds[pattern][pack_of_entry] + nth_entry
         entry_of_item, nth_item = expand(self._each[entries])
@@ -78,4 +78,4 @@ class Packing:
         length = self._length[entry]
         slot = self._first_slot[entry] + copy[pack] * self._each[entry] + nth_item
         drawn = permute(slot, self._histogram[length], scramble(length.astype(np.uint64) ^ key))
-        return pack, self._first_rank[length] + drawn
+        return pack, self._first_of_length[length] + drawn

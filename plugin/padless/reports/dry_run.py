@@ -10,7 +10,7 @@ from padless.config.dataset import FinetuningConfig
 from padless.examples.encoded import TOKEN_ENTRIES
 from padless.feeds.feed import Feed
 from padless.feeds.prepared import PreparedFeed
-from padless.plan.dealing import cost, shares_of
+from padless.plan.dealing import cost, sequences_by_rank
 from padless.plan.prefixes import computed_tokens
 from padless.plan.splitting import microbatches_needed, split
 from padless.reports.run import Run
@@ -71,7 +71,7 @@ def _is_mix(feed: Feed) -> bool:
         return bool(dataset.epoch_size) or any(
             s.given("proportion", "repeat", "choose") for s in dataset.stream_keys().values()
         )
-    return any(source.share.weight or source.share.repeat not in (None, 1) for source in feed.config.sources)
+    return any(source.keys.weight or source.keys.repeat not in (None, 1) for source in feed.config.sources)
 
 
 def _first_epoch(feed: Feed, stores: list[Store]) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
@@ -106,7 +106,7 @@ def _sources(
     feed: Feed, stores: list[Store], sequences: np.ndarray, tokens: np.ndarray, trained: np.ndarray
 ) -> list[dict[str, Any]]:
     weighed = trained if isinstance(feed.config.dataset, FinetuningConfig) else tokens
-    weights = [source.share.weight or 0 for source in feed.config.sources]
+    weights = [source.keys.weight or 0 for source in feed.config.sources]
     return [
         {
             "name": name,
@@ -133,26 +133,26 @@ def _first_steps(feed: Feed) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> dict[str, Any]:
     """What depends on the deal. In a long epoch, the first steps stand for all."""
     feed, limit = run.feed, run.feed.config.dataset.max_seq_len
-    device_batch = max(1, feed.global_batch_size // run.ranks)
+    device_batch = max(1, feed.global_batch_size // run.world_size)
     budget = min(run.microbatch_size or device_batch, device_batch) * limit
     shares_prefixes = feed.config.shares_prefixes and isinstance(feed, PreparedFeed)
     busy: list[tuple[float, float]] = []
     real = computed = to_longest = 0
     for numbers, packs in _first_steps(feed):
         lengths = catalogue.lengths(numbers)
-        shares = shares_of(feed.owners(numbers, packs, run.ranks), run.ranks)
-        work = [cost(lengths[share]).sum() for share in shares]
+        by_rank = sequences_by_rank(feed.owners(numbers, packs, run.world_size), run.world_size)
+        work = [cost(lengths[indices]).sum() for indices in by_rank]
         real += int(lengths.sum())
         to_longest += sum(
             len(part) * int(part.max(initial=0))
             for part in np.split(lengths, range(device_batch, len(lengths), device_batch))
         )
-        count = max(microbatches_needed(lengths[share].tolist(), budget) for share in shares)
-        for rank, share in enumerate(shares):
-            own = int(lengths[share].sum())
+        count = max(microbatches_needed(lengths[indices].tolist(), budget) for indices in by_rank)
+        for rank, indices in enumerate(by_rank):
+            own = int(lengths[indices].sum())
             if shares_prefixes and own:
-                tokens = [each.tokens for each in catalogue.sequences(numbers[share])[0]]
-                parts = split(lengths[share].tolist(), budget, count, tokens)
+                tokens = [each.tokens for each in catalogue.sequences(numbers[indices])[0]]
+                parts = split(lengths[indices].tolist(), budget, count, tokens)
                 own, whole = sum(computed_tokens([tokens[each] for each in part]) for part in parts), own
                 work[rank] *= own / whole
             computed += own
@@ -161,10 +161,8 @@ def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> 
     mean, highest = np.sum(busy, axis=0) if busy else (1, 1)
     padded = sequences * feed.config.padded_row_tokens
     return {
-        "world_size": run.ranks,
+        "world_size": run.world_size,
         "rank_balance": float(mean / highest),
-        "computed_tokens": round(
-            fed * (to_longest if feed.config.keys.collator == "padded" else computed) / max(real, 1)
-        ),
+        "computed_tokens": round(fed * (to_longest if feed.config.is_padded else computed) / max(real, 1)),
         "stock_padding": {"default": padded - fed, "pad_to_longest": round(fed * to_longest / max(real, 1)) - fed},
     }

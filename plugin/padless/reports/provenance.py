@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from padless.errors import PadlessError, notice, suggest
 from padless.feeds.feed import Feed, Item, Rows
 from padless.reports.run import Run
 from padless.sources.token_arrays import TokenArray
+from padless.util.errors import PadlessError, notice, suggest
 
 Entry = dict[str, Any]
 

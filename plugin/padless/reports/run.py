@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from padless.errors import PadlessError
 from padless.feeds.feed import Feed
-from padless.plan.ranges import bounds_of
 from padless.store.catalogue import Catalogue
+from padless.util.errors import PadlessError
+from padless.util.ranges import bounds_of
 
 
 class Totals(NamedTuple):
@@ -26,7 +26,7 @@ class Totals(NamedTuple):
 class Run:
     feed: Feed
     duration: str | int = "1ep"
-    ranks: int = 1
+    world_size: int = 1
     microbatch_size: int | None = None
     subset_steps: int = -1
 
@@ -95,15 +95,16 @@ class Run:
     def _counts_of_batches(self, epoch: int) -> Iterator[np.ndarray]:
         from padless.batches.collators import collator_factory
         from padless.batches.counters import count_samples, token_counter
-        from padless.batches.making import make_batch
+        from padless.loader.batches import make_batch
 
         feed, keys = self.feed, self.feed.config.keys
         collator, count = (
-            collator_factory(keys.collator)(feed.config, feed.tokenizer.original),
+            collator_factory(keys.collator)(feed.config.collator, feed.tokenizer.original),
             token_counter(keys.token_counter),
         )
         for step in range(self.steps_per_epoch):
             batches = [
-                make_batch(feed.share(epoch, step, rank, self.ranks), collator, epoch) for rank in range(self.ranks)
+                make_batch(feed.for_rank(epoch, step, rank, self.world_size), collator, epoch)
+                for rank in range(self.world_size)
             ]
             yield np.array([[1, sum(map(count_samples, batches)), sum(count(each)["total"] for each in batches)]])

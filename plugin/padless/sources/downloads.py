@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock
 
-from padless.disk import digest
-from padless.errors import PadlessError
+from padless.util.disk import digest
+from padless.util.errors import PadlessError
 
 _SPLIT_EXTENSIONS = (".csv", ".json", ".jsonl", ".parquet")  # In the order that Foundry tries them.
 

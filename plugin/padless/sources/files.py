@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from padless.config.dataset import DatasetConfig
-from padless.errors import PadlessError
+from padless.config.options import ReadOptions
 from padless.sources.arrow import read_arrow, read_parquet
 from padless.sources.json_rows import read_json
 from padless.sources.lines import read_text
 from padless.sources.rows import Block, wrong_encoding
 from padless.sources.tables import read_table
+from padless.util.errors import PadlessError
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 FORMATS = {
@@ -50,7 +50,7 @@ class DataFile:
     name: str
     path: Path
     format: str
-    config: DatasetConfig
+    options: ReadOptions
 
     @property
     def compression(self) -> str | None:
@@ -74,14 +74,14 @@ class DataFile:
                 yield from (read_parquet if self.format == "parquet" else read_arrow)(self.path)
                 return
             stream = pa.input_stream(str(self.path), compression=self.compression)
-            with _NamedText(stream, codec_for(self.config.encoding), "surrogateescape") as file:
+            with _NamedText(stream, codec_for(self.options.encoding), "surrogateescape") as file:
                 file.name = self.name
                 if self.format in ("csv", "tsv"):
-                    yield from read_table(file, self.config, "," if self.format == "csv" else "\t")
+                    yield from read_table(file, self.options, "," if self.format == "csv" else "\t")
                 else:
-                    yield from (read_text if self.format == "text" else read_json)(file, self.config)
+                    yield from (read_text if self.format == "text" else read_json)(file, self.options)
         except UnicodeError:
-            raise PadlessError(f"{self.name}: {wrong_encoding(self.config.encoding)}") from None
+            raise PadlessError(f"{self.name}: {wrong_encoding(self.options.encoding)}") from None
         except (OSError, pa.ArrowException) as error:
             raise PadlessError(
                 f"Cannot read {self.name} as {self.compression or self.format}: {error}. Check that the file is "

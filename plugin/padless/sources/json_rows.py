@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, TextIO
 
-from padless.config.dataset import DatasetConfig
-from padless.errors import BadRow, PadlessError
+from padless.config.options import ReadOptions
 from padless.sources import rows
 from padless.sources.lines import read_lines
 from padless.sources.rows import Block, Fields, Row
+from padless.util.errors import BadRow, PadlessError
 
 _SPACE = re.compile(r"\s*")
 
@@ -67,33 +67,33 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def parse_json_row(text: str, config: DatasetConfig) -> Fields:
-    rows.check_decoded(text, config.encoding)
+def parse_json_row(text: str, options: ReadOptions) -> Fields:
+    rows.check_decoded(text, options.encoding)
     value = parse_json(text.lstrip("\ufeff"), "The row", "Write one whole object on each line, or one array of them.")
     if not isinstance(value, dict):
         raise BadRow(f'The row is {json.dumps(value)[:40]}, not an object. Write it as {{"field": value}}.')
     return value
 
 
-def read_json(file: TextIO, config: DatasetConfig) -> Iterator[Block]:
+def read_json(file: TextIO, options: ReadOptions) -> Iterator[Block]:
     """Either layout under either extension, since many tools write JSON Lines into `.json`."""
     head = file.read(rows.BLOCK_SIZE)
     if not re.match(r"\s*\[" + (r"\s*[{\]]" if file.name.lower().endswith(".jsonl") else ""), head):
-        yield from read_lines(file, config, parse_json_row, head)
+        yield from read_lines(file, options, parse_json_row, head)
         return
     elements: list[tuple[int, str]] = []
     size = 0
-    for row, text in enumerate(_Array(file, head, config.encoding), 1):
+    for row, text in enumerate(_Array(file, head, options.encoding), 1):
         elements.append((row, text))
         size += len(text)
         if size >= rows.BLOCK_SIZE:
-            yield Block(size, partial(_parse_elements, elements, config))
+            yield Block(size, partial(_parse_elements, elements, options))
             elements, size = [], 0
-    yield Block(size, partial(_parse_elements, elements, config))
+    yield Block(size, partial(_parse_elements, elements, options))
 
 
-def _parse_elements(elements: list[tuple[int, str]], config: DatasetConfig) -> list[Row]:
-    return [(row, rows.attempt(parse_json_row, text, config)) for row, text in elements]
+def _parse_elements(elements: list[tuple[int, str]], options: ReadOptions) -> list[Row]:
+    return [(row, rows.attempt(parse_json_row, text, options)) for row, text in elements]
 
 
 class _Array:

@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from padless.config.dataset import DatasetConfig
-from padless.disk import digest, digest_files, make_once, map_array, stamp
-from padless.errors import BadRow, PadlessError
-from padless.plan.ranges import bounds_of, locate
 from padless.sources.files import DataFile
 from padless.sources.json_rows import parse_json_row
 from padless.sources.lines import BLANK, parse_text
 from padless.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Input, Row, attempt
+from padless.util.disk import digest, digest_files, make_once, map_array, stamp
+from padless.util.errors import BadRow, PadlessError
+from padless.util.ranges import bounds_of, find_in_runs
 
 _VERSION = 1
 _LINE = np.dtype([("start", "<i8"), ("end", "<i8"), ("row", "<i8")])
@@ -28,12 +27,11 @@ _LF, _CR = 10, 13
 class LineIndex:
     """The rows of some files, numbered from 0 through them all."""
 
-    def __init__(self, inputs: Sequence[Input], config: DatasetConfig) -> None:
-        self.inputs = [_indexable(each, config) for each in inputs]
-        self._config = config
-        digests = [digest_files(file.paths, config.cache) for file in self.inputs]
+    def __init__(self, inputs: Sequence[Input], cache: Path) -> None:
+        self.inputs = [_indexable(each) for each in inputs]
+        digests = [digest_files(file.paths, cache) for file in self.inputs]
         self.digest = digest(digests)
-        self._lines = [_open_index(file, name, config.cache) for file, name in zip(self.inputs, digests, strict=True)]
+        self._lines = [_open_index(file, name, cache) for file, name in zip(self.inputs, digests, strict=True)]
         self._stamps = [stamp(file.path.stat()) for file in self.inputs]
         self._bounds = bounds_of([len(lines) for lines in self._lines])
         if not len(self):
@@ -47,16 +45,16 @@ class LineIndex:
         return range(before + bisect.bisect_left(rows, first_row), before + bisect.bisect_right(rows, last_row))
 
     def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        files, rows = locate(self._bounds, numbers)
+        files, rows = find_in_runs(self._bounds, numbers)
         for file in np.unique(files).tolist():
             rows[files == file] = self._lines[file]["row"][rows[files == file]]
         return files, rows
 
     def fetch(self, numbers: np.ndarray) -> list[tuple[int, Row]]:
-        files, places = locate(self._bounds, numbers)
+        files, places = find_in_runs(self._bounds, numbers)
         return [(file, self._read(file, place)) for file, place in zip(files.tolist(), places.tolist(), strict=True)]
 
-    def use_cache(self, role: str) -> None:
+    def use_cache(self, folder: Path, limit: int | str | None, role: str) -> None:
         """Local files need none."""
 
     def expect(self, upcoming: Callable[[], np.ndarray]) -> None:
@@ -70,13 +68,13 @@ class LineIndex:
         with file.path.open("rb", buffering=0) as stream:
             if stamp(os.fstat(stream.fileno())) != self._stamps[index]:
                 raise PadlessError(f"{file.name} changed while it was being read. Restore it, or start a new run.")
-            text = os.pread(stream.fileno(), end - start, start).decode(self._config.encoding, "surrogateescape")
-        return row, attempt(parse_text if file.format == "text" else parse_json_row, text, self._config)
+            text = os.pread(stream.fileno(), end - start, start).decode(file.options.encoding, "surrogateescape")
+        return row, attempt(parse_text if file.format == "text" else parse_json_row, text, file.options)
 
 
-def _indexable(file: Input, config: DatasetConfig) -> DataFile:
+def _indexable(file: Input) -> DataFile:
     is_plain = isinstance(file, DataFile) and not file.compression and file.format in ("text", "jsonl", "json")
-    if not isinstance(file, DataFile) or not is_plain or config.encoding.startswith(("utf-16", "utf-32")):
+    if not isinstance(file, DataFile) or not is_plain or file.options.encoding.startswith(("utf-16", "utf-32")):
         raise PadlessError(
             f"`lazy: true` reads uncompressed text or JSON Lines, in an encoding such as UTF-8, and {file.name} is "
             "not that. Remove `lazy`."

@@ -1,5 +1,6 @@
 """From `path` or `hf_name` to the inputs that it names."""
 
+import dataclasses
 import glob
 import json
 import os
@@ -8,14 +9,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from padless.config.dataset import DatasetConfig
-from padless.errors import PadlessError, notice, suggest
+from padless.config.options import Location
 from padless.sources.arrow import LoadedDataset
 from padless.sources.downloads import download, download_split, is_address
 from padless.sources.files import FORMATS, DataFile, format_of
 from padless.sources.mds import MdsFolder, is_mds_folder
 from padless.sources.rows import Input
 from padless.sources.token_arrays import TokenArray, sidecar_of
+from padless.util.errors import PadlessError, notice, suggest
 
 FILE_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
 
@@ -24,9 +25,8 @@ _HARMLESS_KWARGS = {"cache_dir", "keep_in_memory", "num_proc", "token", "trust_r
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e)(\.md|\.txt)?$", re.IGNORECASE)
 
 
-def locate(config: DatasetConfig) -> list[Input]:
-    config = config.model_copy(update={"preprocessing_fn": None})  # Blocks are pickled, and it may not allow that.
-    inputs = _from_hf_name(config.hf_name, config) if config.hf_name else _from_paths(config.path, config)
+def locate(location: Location) -> list[Input]:
+    inputs = _from_hf_name(location.hf_name, location) if location.hf_name else _from_paths(location.path, location)
     seen = set()
     for each in inputs:
         real = os.path.realpath(each.name)
@@ -36,49 +36,49 @@ def locate(config: DatasetConfig) -> list[Input]:
     return inputs
 
 
-def _from_paths(paths: Any, config: DatasetConfig) -> list[Input]:
+def _from_paths(paths: Any, location: Location) -> list[Input]:
     names = [str(path) for path in (paths if isinstance(paths, list) else [paths])]
     if not names:
         raise PadlessError("The list of data files is empty.")
-    return [each for name in names for each in _from_path(name, config)]
+    return [each for name in names for each in _from_path(name, location)]
 
 
-def _from_path(name: str, config: DatasetConfig) -> list[Input]:
+def _from_path(name: str, location: Location) -> list[Input]:
     if is_address(name):
-        if config.split and not format_of(Path(urlsplit(name).path)):
-            return [_file(*download_split(name, config.split, config.cache), config)]
-        return [_file(name, download(name, config.cache), config)]
+        if location.split and not format_of(Path(urlsplit(name).path)):
+            return [_file(*download_split(name, location.split, location.cache), location)]
+        return [_file(name, download(name, location.cache), location)]
     path = Path(name).expanduser()
     if path.is_dir():
-        return _from_folder(path, config)
+        return _from_folder(path, location)
     if path.exists():
-        return [_file(str(path), path, config)]
+        return [_file(str(path), path, location)]
     # Brackets are more often part of a name than a pattern, so that reading comes first.
     matches = glob.glob(str(path).replace("[", "[[]"), recursive=True) or glob.glob(str(path), recursive=True)
     found = _without_sidecars([Path(match) for match in sorted(matches) if "**" not in name or os.path.isfile(match)])
     if not found:
         raise PadlessError(f"No file matches {name} (looking from {Path.cwd()}). Check the path.")
-    return [each for match in found for each in _from_path(str(match), config)]
+    return [each for match in found for each in _from_path(str(match), location)]
 
 
-def _file(name: str, path: Path, config: DatasetConfig) -> Input:
-    kind = config.format or format_of(path) or {"json": "jsonl"}.get(config.hf_name or "", config.hf_name)
-    if kind == "tokens" or (kind is None and getattr(config, "dtype", None)):
-        return TokenArray(name, path, getattr(config, "dtype", None))
+def _file(name: str, path: Path, location: Location) -> Input:
+    kind = location.format or format_of(path) or {"json": "jsonl"}.get(location.hf_name or "", location.hf_name)
+    if kind == "tokens" or (kind is None and location.dtype):
+        return TokenArray(name, path, location.dtype)
     if kind is None or kind not in FORMATS.values():
         raise PadlessError(f"Cannot tell the format of {name}. Set `format`, or use one of {', '.join(FORMATS)}.")
     if not path.is_file():
         raise PadlessError(f"{name} is not a regular file, and must be read more than once. Save it to a file.")
-    return DataFile(name, path, kind, config)
+    return DataFile(name, path, kind, location.reading)
 
 
-def _from_folder(folder: Path, config: DatasetConfig) -> list[Input]:
+def _from_folder(folder: Path, location: Location) -> list[Input]:
     if (folder / "dataset_dict.json").exists():
         splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-        if config.split not in splits:
-            raise PadlessError(f"Set `split` to one of the splits in {folder}. {suggest(config.split, splits)}")
-    if config.split and (folder / config.split).is_dir():
-        folder, config = folder / config.split, config.model_copy(update={"split": None})
+        if location.split not in splits:
+            raise PadlessError(f"Set `split` to one of the splits in {folder}. {suggest(location.split, splits)}")
+    if location.split and (folder / location.split).is_dir():
+        folder, location = folder / location.split, dataclasses.replace(location, split=None)
     if is_mds_folder(folder):
         return [MdsFolder(None, str(folder), is_hashed=True)]
     if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
@@ -86,19 +86,19 @@ def _from_folder(folder: Path, config: DatasetConfig) -> list[Input]:
             folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]
         ]
     else:
-        files = _files_of_split(folder, config.split) if config.split else _data_files_in(folder, config)
+        files = _files_of_split(folder, location.split) if location.split else _data_files_in(folder, location)
     if not files:
         raise PadlessError(f"{folder} holds no data file. Set `format`, or use one of {', '.join(FORMATS)}.")
-    return [_file(str(file), file, config) for file in files]
+    return [_file(str(file), file, location) for file in files]
 
 
-def _data_files_in(folder: Path, config: DatasetConfig) -> list[Path]:
+def _data_files_in(folder: Path, location: Location) -> list[Path]:
     files = []
     for root, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         files += [Path(root, name) for name in names if not name.startswith(".")]
     files = _without_sidecars(sorted(files))
-    data = [file for file in files if not _NOT_DATA.match(file.name) and (config.format or format_of(file))]
+    data = [file for file in files if not _NOT_DATA.match(file.name) and (location.format or format_of(file))]
     if left_out := sorted(set(files) - set(data)):
         notice(f"{len(left_out)} files in {folder} are not read as data, such as {left_out[0].name}.")
     return data
@@ -124,12 +124,12 @@ def _files_of_split(folder: Path, split: str) -> list[Path]:
     return [file for file in files if format_of(file) and not _NOT_DATA.match(file.name)]
 
 
-def _from_hf_name(name: str, config: DatasetConfig) -> list[Input]:
+def _from_hf_name(name: str, location: Location) -> list[Input]:
     """Local files go to our own readers, which keep line numbers and infer no types."""
-    split, kwargs = config.split or "train", config.hf_kwargs
-    config = config.model_copy(update={"split": split})
+    split, kwargs = location.split or "train", location.hf_kwargs
+    location = dataclasses.replace(location, split=split)
     if is_address(name):
-        return _from_path(name, config)
+        return _from_path(name, location)
     is_local = name in FILE_BUILDERS or (os.path.exists(name) and not _describes_itself(Path(name)))
     if is_local and re.fullmatch(r"[\w.-]+", split) and kwargs.keys() <= {*_HARMLESS_KWARGS, "data_files", "data_dir"}:
         base = os.path.join("" if name in FILE_BUILDERS else name, kwargs.get("data_dir") or "")
@@ -137,16 +137,18 @@ def _from_hf_name(name: str, config: DatasetConfig) -> list[Input]:
         if files is None and not base:
             raise PadlessError(f"`hf_name: {name}` needs `hf_kwargs.data_files`. Or name the files with `path`.")
         if files is None:
-            return _from_path(base.rstrip("/"), config)
+            return _from_path(base.rstrip("/"), location)
         by_split = files if isinstance(files, dict) else {"train": files}
         if split not in by_split:
             raise PadlessError(f"`hf_kwargs.data_files` has no split `{split}`. {suggest(split, by_split)}")
         names = by_split[split] if isinstance(by_split[split], list) else [by_split[split]]
         if not any(str(each).startswith("hf://") for each in names):
-            return _from_paths([each if is_address(str(each)) else os.path.join(base, each) for each in names], config)
+            return _from_paths(
+                [each if is_address(str(each)) else os.path.join(base, each) for each in names], location
+            )
     if is_local:
         notice(f"With this `split` or `hf_kwargs`, `datasets` reads {name} and infers types. `path` keeps cells text.")
-    return [_load_dataset(name, split, config)]
+    return [_load_dataset(name, split, location)]
 
 
 def _describes_itself(folder: Path) -> bool:
@@ -155,10 +157,10 @@ def _describes_itself(folder: Path) -> bool:
     return (folder / f"{folder.name}.py").exists() or (card.is_file() and b"\nconfigs:" in card.read_bytes())
 
 
-def _load_dataset(name: str, split: str, config: DatasetConfig) -> LoadedDataset:
+def _load_dataset(name: str, split: str, location: Location) -> LoadedDataset:
     import datasets
 
-    kwargs = {**config.hf_kwargs, **({"trust_remote_code": False} if config.safe_load else {})}
+    kwargs = {**location.hf_kwargs, **({"trust_remote_code": False} if location.safe_load else {})}
     if kwargs.get("streaming"):
         raise PadlessError("Remove `hf_kwargs.streaming`: an order needs a known length. Stream MDS with `remote`.")
     try:

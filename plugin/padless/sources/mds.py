@@ -10,10 +10,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from padless.disk import digest
-from padless.errors import PadlessError
-from padless.plan.ranges import bounds_of
 from padless.sources.rows import Block, Row
+from padless.util.disk import digest
+from padless.util.errors import PadlessError
+from padless.util.ranges import bounds_of
 
 DOWNLOAD_DEFAULTS = {"download_retry": 2, "download_timeout": 60, "validate_hash": None, "keep_zip": False}
 

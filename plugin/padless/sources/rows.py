@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from padless.errors import BadRow
+from padless.util.errors import BadRow
 
 MAX_ROW_CHARACTERS = 1 << 26
 MAX_NESTING = 100

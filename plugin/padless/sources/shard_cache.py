@@ -5,15 +5,16 @@ import os
 import queue
 import threading
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from streaming import Stream, StreamingDataset
 from streaming.base.dataset import _ShardState
 
-from padless.config.dataset import DatasetConfig, StreamKeys
-from padless.disk import digest
-from padless.errors import PadlessError
+from padless.config.dataset import StreamKeys
 from padless.sources.mds import DOWNLOAD_DEFAULTS, MdsFolder, check_shard_size, shard_error
+from padless.util.disk import digest
+from padless.util.errors import PadlessError
 
 
 class ShardCache(StreamingDataset):
@@ -59,17 +60,17 @@ class ShardCache(StreamingDataset):
 
 
 def open_shard_cache(
-    config: DatasetConfig, streams: Sequence[StreamKeys], folders: Sequence[MdsFolder], role: str
+    streams: Sequence[StreamKeys], folders: Sequence[MdsFolder], cache_dir: Path, limit: int | str | None, role: str
 ) -> ShardCache:
     def stream(keys: StreamKeys, folder: MdsFolder, number: int) -> Stream:
-        local = keys.local or str(config.cache / "shards" / digest([folder.name, folder.identity, role, number]))
+        local = keys.local or str(cache_dir / "shards" / digest([folder.name, folder.identity, role, number]))
         return Stream(**keys.model_dump(include={"remote", "split", *DOWNLOAD_DEFAULTS}), local=local)
 
     try:
         parts = [
             stream(keys, folder, number) for number, (keys, folder) in enumerate(zip(streams, folders, strict=True))
         ]
-        cache = ShardCache(streams=parts, cache_limit=config.cache_limit, batch_size=1)
+        cache = ShardCache(streams=parts, cache_limit=limit, batch_size=1)
     except (ValueError, RuntimeError, OSError) as error:
         raise PadlessError(f"Streaming cannot open {folders[0].name}: {error}") from error
     for part, folder, first, count in zip(

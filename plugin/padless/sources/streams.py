@@ -1,25 +1,25 @@
 """The rows of Foundry's `remote`, `local` and `streams`, numbered through them all."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from padless.config.dataset import DatasetConfig
-from padless.disk import digest
-from padless.plan.ranges import bounds_of, locate
+from padless.config.dataset import StreamKeys
 from padless.sources.mds import DOWNLOAD_DEFAULTS, MdsFolder
 from padless.sources.rows import Row
+from padless.util.disk import digest
+from padless.util.ranges import bounds_of, find_in_runs
 
 
 class StreamRows:
     """Until `use_cache` is called, shards are read directly, so that a report never disturbs a run's cache."""
 
-    def __init__(self, config: DatasetConfig) -> None:
-        self._config = config
-        self.streams = list(config.stream_keys().values())
+    def __init__(self, streams: Iterable[StreamKeys]) -> None:
+        self.streams = list(streams)
         self.inputs = [
             MdsFolder(s.remote, s.local, s.split or "", s.model_dump(include=set(DOWNLOAD_DEFAULTS), exclude_none=True))
             for s in self.streams
@@ -31,11 +31,11 @@ class StreamRows:
         self._shards = [(file, shard) for file, folder in enumerate(self.inputs) for shard in folder.shards]
         self._cache: Any = None
 
-    def use_cache(self, role: str) -> None:
+    def use_cache(self, folder: Path, limit: int | str | None, role: str) -> None:
         """Read through `StreamingDataset` from now on. All ranks must call this together."""
         from padless.sources.shard_cache import open_shard_cache
 
-        self._cache = open_shard_cache(self._config, self.streams, self.inputs, role)
+        self._cache = open_shard_cache(self.streams, self.inputs, folder, limit, role)
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -44,12 +44,12 @@ class StreamRows:
         return range(self._bounds[file], self._bounds[file + 1])[max(first_row - 1, 0) : max(last_row, 0)]
 
     def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        files, before = locate(self._bounds, numbers)
+        files, before = find_in_runs(self._bounds, numbers)
         return files, before + 1
 
     def fetch(self, numbers: np.ndarray) -> list[tuple[int, Row]]:
         files, rows = (each.tolist() for each in self.places(numbers))
-        shards, samples = (each.tolist() for each in locate(self._shard_bounds, numbers))
+        shards, samples = (each.tolist() for each in find_in_runs(self._shard_bounds, numbers))
         found: dict[tuple[int, int], Any] = {}
         for number, own in itertools.groupby(sorted({*zip(shards, samples, strict=True)}), itemgetter(0)):
             wanted = [sample for _, sample in own]
@@ -66,4 +66,4 @@ class StreamRows:
 
     def expect(self, upcoming: Callable[[], np.ndarray]) -> None:
         if self._cache is not None:
-            self._cache.prefetch(dict.fromkeys(locate(self._shard_bounds, upcoming())[0].tolist()))
+            self._cache.prefetch(dict.fromkeys(find_in_runs(self._shard_bounds, upcoming())[0].tolist()))

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, TextIO
 
-from padless.config.dataset import DatasetConfig
-from padless.errors import BadRow, PadlessError, notice
+from padless.config.options import ReadOptions
 from padless.sources import rows
 from padless.sources.rows import Block, Fields, Row
+from padless.util.errors import BadRow, PadlessError, notice
 
 
 def plain_name(header: str) -> str:
@@ -38,10 +38,10 @@ class Cells(dict[str, Any]):
         return super().get(self.key_for(name), default)
 
 
-def read_table(file: TextIO, config: DatasetConfig, usual_delimiter: str) -> Iterator[Block]:
+def read_table(file: TextIO, options: ReadOptions, usual_delimiter: str) -> Iterator[Block]:
     csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_CHARACTERS))
     lines = iter(partial(file.readline, rows.MAX_ROW_CHARACTERS + 1), "")
-    delimiter, skipped = config.delimiter, 0
+    delimiter, skipped = options.delimiter, 0
     for first in lines:
         if declared := re.fullmatch(r"sep=(.)\n", first):  # Excel's own way to name the delimiter.
             delimiter = delimiter or declared[1]
@@ -51,7 +51,7 @@ def read_table(file: TextIO, config: DatasetConfig, usual_delimiter: str) -> Ite
     else:
         return
     try:
-        rows.check_decoded(first, config.encoding)
+        rows.check_decoded(first, options.encoding)
     except BadRow as fault:
         raise PadlessError(f"{file.name}, row {skipped + 1}: {fault}") from None
     unquoted = re.sub(r'"[^"]*"', "", first)
@@ -67,9 +67,9 @@ def read_table(file: TextIO, config: DatasetConfig, usual_delimiter: str) -> Ite
         waiting.append(record)
         size += sum(map(len, record[1]))
         if size >= rows.BLOCK_SIZE:
-            yield Block(size, partial(_parse_records, waiting, header, config.encoding))
+            yield Block(size, partial(_parse_records, waiting, header, options.encoding))
             waiting, size = [], 0
-    yield Block(size, partial(_parse_records, waiting, header, config.encoding))
+    yield Block(size, partial(_parse_records, waiting, header, options.encoding))
 
 
 def _has_spaced_delimiters(head: list[str], delimiter: str, name: str) -> bool:

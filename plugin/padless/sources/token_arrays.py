@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from padless.disk import map_array
-from padless.errors import PadlessError
 from padless.sources.rows import Block
+from padless.util.disk import map_array
+from padless.util.errors import PadlessError
 
 _WINDOW = 1 << 20
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from padless.examples.encoded import RECORD, Seq
-from padless.plan.ranges import bounds_of, locate
 from padless.sources.rows import Input
 from padless.store.reader import Store
+from padless.util.ranges import bounds_of, find_in_runs
 
 
 class Catalogue:
@@ -20,7 +20,7 @@ class Catalogue:
 
     def records(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source and the record of each."""
-        sources, own = locate(self.bounds, numbers)
+        sources, own = find_in_runs(self.bounds, numbers)
         if len(self._stores) == 1:
             return sources, self._stores[0].records.take(own)
         records = np.empty(len(numbers), RECORD)
@@ -35,7 +35,7 @@ class Catalogue:
         """The tokens and the source of each."""
         if len(self._stores) == 1:
             return self._stores[0].sequences(numbers), [0] * len(numbers)
-        sources, own = locate(self.bounds, numbers)
+        sources, own = find_in_runs(self.bounds, numbers)
         found = {each: iter(self._stores[each].sequences(own[sources == each])) for each in set(sources.tolist())}
         return [next(found[source]) for source in sources.tolist()], sources.tolist()
 

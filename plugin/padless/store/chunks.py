@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import threading
-import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -13,17 +12,16 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from padless.disk import atomic_write
-from padless.errors import PadlessError
 from padless.examples.encoded import Account, Encoded, join
 from padless.examples.encoder import Encoder
 from padless.sources.rows import Block, Input
+from padless.util.disk import atomic_write
+from padless.util.errors import PadlessError
 
 # Chunks start small, so that a small file keeps every core busy, and grow, so that a large one makes few files.
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 18, 1 << 23
@@ -146,11 +144,10 @@ def _results(job: Job) -> Iterator[tuple[int, int, bool]]:
             yield chunk.number, chunk.size, job.has(chunk.number) or job.encode(chunk)
         return
     # Forked, so that workers have the user's preprocessing function even if it cannot be pickled.
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (job, os.getpid()))
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (job,))
     running: deque[tuple[int, int, Future[bool]]] = deque()
     try:
-        with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):  # Each worker has one core.
-            pool.submit(int).result()  # This forks them all.
+        _fork_workers(pool)
         for chunk in itertools.chain(head, chunks):
             if job.has(chunk.number):
                 done: Future[bool] = Future()
@@ -169,6 +166,19 @@ def _results(job: Job) -> Iterator[tuple[int, int, bool]]:
         pool.shutdown(cancel_futures=True)
 
 
+def _fork_workers(pool: ProcessPoolExecutor) -> None:
+    """Each worker has one core, and the tokenizer reads its setting as the process forks."""
+    name, before = "TOKENIZERS_PARALLELISM", os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ[name] = "false"
+    try:
+        pool.submit(int).result()  # The first task forks them all.
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -176,16 +186,16 @@ def _cores() -> int:
 _worker_job: Job
 
 
-def _start_worker(job: Job, parent: int) -> None:
+def _start_worker(job: Job) -> None:
     global _worker_job
     _worker_job = job
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _exit_with(parent: int) -> None:
+def _exit_with_parent() -> None:
     """An orphan would wait for work for ever."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    if parent := multiprocessing.parent_process():
+        parent.join()
     os._exit(1)
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from padless.disk import digest, digest_file, map_array, write_json
-from padless.errors import PadlessError
 from padless.examples.encoded import RECORD
-from padless.plan.lengths import count_lengths, write_by_length
 from padless.store.chunks import Job
+from padless.store.lengths import count_lengths, write_by_length
 from padless.store.reader import BY_LENGTH, MANIFEST, MASK, NOTES, RECORDS, STORE_VERSION, TOKENS
+from padless.util.disk import digest, digest_file, map_array, write_json
+from padless.util.errors import PadlessError
 
 _APPENDED = (RECORDS, TOKENS, MASK, NOTES)
 _BYTES_BETWEEN_SAVES = 1 << 28

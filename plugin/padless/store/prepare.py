@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from filelock import FileLock
 
-from padless.disk import digest, digest_files, explain_cache_errors, stamp, write_json
-from padless.errors import PadlessError
 from padless.examples.encoder import Encoder
 from padless.sources.rows import Input
 from padless.sources.token_arrays import TokenArray
 from padless.store.chunks import Job, encode_all
 from padless.store.merge import merge
 from padless.store.reader import STORE_VERSION, Store
+from padless.util.disk import digest, digest_files, explain_cache_errors, stamp, write_json
+from padless.util.errors import PadlessError
 
 # Raise this when a correction gives a row other tokens, so that stores with the wrong ones are not reused.
 _RULES_VERSION = 1

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from padless.disk import map_array
-from padless.errors import PadlessError
 from padless.examples.encoded import RECORD, Seq
-from padless.plan.lengths import Lengths
 from padless.sources.rows import Input
 from padless.sources.token_arrays import TokenArray
+from padless.store.lengths import Lengths
+from padless.util.disk import map_array
+from padless.util.errors import PadlessError
 
 # The layout is in docs/architecture.md. To change it, add a version and go on reading this one.
 STORE_VERSION = 1

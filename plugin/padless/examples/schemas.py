@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from padless.batches.tally import IGNORED
 from padless.config.dataset import FinetuningConfig
-from padless.errors import BadRow
 from padless.examples.conversations import Conversation, alpaca_turns, read_conversation
-from padless.examples.templates import Template, text_of
 from padless.examples.tokenizer import Tokenizer, check_text
 from padless.sources.rows import Fields
+from padless.util.errors import BadRow
+from padless.util.labels import IGNORED
+from padless.util.templates import Template, text_of
 
 
 class Pair(NamedTuple):
@@ -29,16 +29,16 @@ class Labelled(NamedTuple):
     mask: np.ndarray
 
 
-Layout = Pair | Conversation | Turns | Labelled
+Content = Pair | Conversation | Turns | Labelled
 
 
-class Layouts:
+class SchemaReader:
     def __init__(self, config: FinetuningConfig, tokenizer: Tokenizer, *, has_chat_template: bool) -> None:
         self._config, self._tokenizer, self._has_chat_template = config, tokenizer, has_chat_template
         self.prompt = Template(config.prompt_template, "prompt_template") if config.prompt_template else None
         self.response = Template(config.response_template, "response_template") if config.response_template else None
 
-    def read(self, fields: Fields) -> Layout:
+    def read(self, fields: Fields) -> Content:
         if self.prompt or self.response:
             return self._pair(fields)
         for name in ("messages", "conversations"):

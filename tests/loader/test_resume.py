@@ -77,8 +77,10 @@ def test_a_resume_seeks(numbers, monkeypatch):
     dataset = dataset_for({})
     states, _ = states_and_steps(loader(numbers, dataset))
     spec, read = loader(numbers, dataset), []
-    share = spec.dataloader.dataset.feed.share
-    monkeypatch.setattr(spec.dataloader.dataset.feed, "share", lambda *place: read.append(place[:2]) or share(*place))
+    share = spec.dataloader.dataset.feed.for_rank
+    monkeypatch.setattr(
+        spec.dataloader.dataset.feed, "for_rank", lambda *place: read.append(place[:2]) or share(*place)
+    )
     rest_of_run([spec], *states[-4][1:])
     assert read == [(1, 3), (1, 4)]
 

@@ -19,10 +19,10 @@ from pyarrow import feather, parquet
 from helpers import ledger, loader, one_epoch, pairs, write_rows
 from padless import PadlessError
 from padless.config.dataset import FinetuningConfig
-from padless.errors import BadRow
-from padless.examples.templates import Template
 from padless.sources.line_index import LineIndex
 from padless.sources.locate import locate
+from padless.util.errors import BadRow
+from padless.util.templates import Template
 
 ROWS = pairs(5)
 
@@ -33,7 +33,9 @@ def config_of(path, **keys):
 
 def read(name, content, **keys):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [row for source in locate(config_of(name, **keys)) for block in source.blocks() for row in block.rows()]
+    return [
+        row for source in locate(config_of(name, **keys).location) for block in source.blocks() for row in block.rows()
+    ]
 
 
 def as_table(rows, **dialect):
@@ -149,7 +151,7 @@ def test_json_lines_keep_their_rows_and_true_line_numbers(rows, newline, blanks,
     with mock.patch("padless.sources.lines.BLOCK_SIZE", block), mock.patch("padless.sources.rows.BLOCK_SIZE", block):
         assert read("a.jsonl", "\ufeff" * has_mark + text + newline * ends) == expected
     with mock.patch("padless.sources.line_index._BLOCK", block):
-        index = LineIndex(locate(config_of("a.jsonl")), config_of("a.jsonl"))
+        index = LineIndex(locate(config_of("a.jsonl").location), config_of("a.jsonl").cache)
     assert [row for _, row in index.fetch(pa.array(range(len(index))).to_numpy())] == expected
 
 

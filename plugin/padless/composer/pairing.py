@@ -1,6 +1,6 @@
 """Keeping flat rows away from models that would let their sequences attend to each other."""
 
-from padless.errors import PadlessError
+from padless.util.errors import PadlessError
 
 
 def leaking_pair_error(model: str) -> PadlessError:

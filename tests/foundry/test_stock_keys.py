@@ -16,7 +16,7 @@ from padless import PadlessError
 from padless.config import stock
 from padless.config.dataset import FinetuningConfig, StreamKeys, TextConfig
 from padless.config.evaluation import EvaluationKeys, SetConfig
-from padless.config.loader import LoaderKeys, ShareKeys
+from padless.config.loader import LoaderKeys, SourceKeys
 from padless_foundry.transform import transform
 
 
@@ -37,7 +37,7 @@ def test_every_stock_key_is_handled():
 
 def test_the_docs_name_every_key():
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    groups = (LoaderKeys, ShareKeys, StreamKeys, FinetuningConfig, TextConfig, EvaluationKeys, SetConfig)
+    groups = (LoaderKeys, SourceKeys, StreamKeys, FinetuningConfig, TextConfig, EvaluationKeys, SetConfig)
     keys = {*stock.NO_EFFECT, *stock.REFUSED, *(key for group in groups for key in group.model_fields)}
     assert {key for key in keys if f"`{key}`" not in docs} == set()
 

@@ -12,22 +12,22 @@ from composer.loggers import Logger
 from composer.utils import create_interval_scheduler, dist
 from tqdm import tqdm
 
-from padless.batches.collators import Padded, PaddingFree
+from padless.batches.collators import collator_factory
+from padless.composer.data_spec import Loader
+from padless.composer.models import FlatRowModel
+from padless.composer.object_stores import Destination
 from padless.config.evaluation import WHERE, EvaluationKeys, SetConfig, parse_sets
-from padless.config.loader import LoaderConfig, LoaderKeys
-from padless.errors import PadlessError
+from padless.config.options import CollatorOptions
 from padless.evaluation.generation import Generator, batch_size_for, check_options
 from padless.evaluation.metrics import score_text, summarise, summarise_groups, text_metrics
 from padless.evaluation.predictions import as_json_lines
 from padless.evaluation.questions import Question, QuestionReader
 from padless.examples.encoded import Seq
 from padless.examples.tokenizer import Tokenizer
-from padless.loader import Loader
-from padless.model.backbone import changed
-from padless.model.composer import FlatRowModel
+from padless.loader.distributed import all_finish_together
+from padless.model.backbone import patched_attributes
 from padless.model.sequence_losses import sequence_losses
-from padless.ranks import all_finish_together
-from padless.uploads import Destination
+from padless.util.errors import PadlessError
 
 __all__ = ["GenerationEval"]
 
@@ -99,15 +99,15 @@ class GenerationEval(Callback):
         return results
 
     def _answer(self, state: State, config: SetConfig, questions: list[Question]) -> dict[int, Answer]:
-        model, rank, ranks = _unwrapped(state), dist.get_global_rank(), dist.get_world_size()
-        is_sharded = ranks > 1 and not state.is_model_ddp
+        model, rank, world_size = _unwrapped(state), dist.get_global_rank(), dist.get_world_size()
+        is_sharded = world_size > 1 and not state.is_model_ddp
         generate = Generator(model, self._keys, questions, is_sharded=is_sharded) if self._keys.generates else None
         size = batch_size_for(self._keys)
         # Batches are the same on any number of ranks. The longest go first, so that memory runs out early if at all.
         order = sorted(range(len(questions)), key=lambda number: -len(questions[number].prompt_tokens))
         batches = [order[first : first + size] for first in range(0, len(order), size)]
-        own = batches[rank::ranks]
-        fillers = -(-len(batches) // ranks) - len(own) if is_sharded else 0
+        own = batches[rank::world_size]
+        fillers = -(-len(batches) // world_size) - len(own) if is_sharded else 0
         device = state.device.tensor_to_device(torch.zeros(1)).device
         answers: dict[int, Answer] = {}
         with all_finish_together():
@@ -141,7 +141,7 @@ def _unwrapped(state: State) -> Any:
 @contextlib.contextmanager
 def _leaving_no_trace(state: State) -> Iterator[None]:
     devices = [torch.cuda.current_device()] if state.device.name == "gpu" else []
-    in_eval_mode = changed(*((module, "training", False) for module in state.model.modules()))
+    in_eval_mode = patched_attributes(*((module, "training", False) for module in state.model.modules()))
     with (
         torch.random.fork_rng(devices),
         torch.no_grad(),
@@ -166,9 +166,10 @@ def _losses(state: State, config: SetConfig, questions: list[Question]) -> list[
         tokens = np.array(question.prompt_tokens + question.response_tokens)[:limit]
         sequences.append(Seq(tokens, np.arange(len(tokens)) >= context))
     is_flat = isinstance(model, FlatRowModel) and model.takes_flat_rows
-    collate = (PaddingFree if is_flat else Padded)(
-        LoaderConfig(LoaderKeys.parse({"dataset": {}}, WHERE), config, []), model.tokenizer
+    options = CollatorOptions(
+        name="padding_free" if is_flat else "padded", is_encoder_decoder=not config.decoder_only_format
     )
+    collate = collator_factory(options.name)(options, model.tokenizer)
     batch, targets = collate(sequences, 0)
     batch = state.device.batch_to_device(batch)
     losses = sequence_losses(model(batch), batch, shifts_labels=config.decoder_only_format)

@@ -13,9 +13,9 @@ from composer.loggers import Logger
 from composer.utils import reproducibility
 
 from padless.batches.tally import TALLY
-from padless.errors import notice
-from padless.pairing import leaking_pair_error
-from padless.resume import Cursor
+from padless.composer.pairing import leaking_pair_error
+from padless.loader.state import Cursor
+from padless.util.errors import notice
 
 
 def calling_trainer() -> Trainer | None:

@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import real_data
-from padless.plan.dealing import cost, deal, shares_of
+from padless.plan.dealing import cost, deal, sequences_by_rank
 from padless.plan.grouping import Groups, cut_groups, sort_by_prefix
-from padless.plan.lengths import Lengths, count_lengths, write_by_length
 from padless.plan.mixing import Mix
 from padless.plan.order import ORDER_VERSION, Plan
 from padless.plan.permutation import derive_key, permute
 from padless.plan.prefixes import computed_tokens
 from padless.plan.splitting import microbatches_needed, split
+from padless.store.lengths import Lengths, count_lengths, write_by_length
 
 some_lengths = st.lists(st.integers(1, 40), min_size=1, max_size=120).map(np.array)
 
@@ -80,7 +80,7 @@ def test_dealing_and_splitting_lose_nothing_and_keep_the_budget(lengths, ranks, 
         owners = deal(
             sizes, packs, ranks, packs_a_rank=each if packing else None, tokens_a_rank=40 * each, tokens=tokens
         )
-        dealt = shares_of(owners, ranks)
+        dealt = sequences_by_rank(owners, ranks)
         count = max(microbatches_needed(sizes[share].tolist(), 40 * micro) for share in dealt)
         placed = []
         for share in dealt:

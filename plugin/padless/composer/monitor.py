@@ -15,16 +15,16 @@ from composer.utils import dist
 
 from padless.batches.counters import count_with_padding
 from padless.batches.tally import TALLY, Tally
+from padless.composer.data_spec import Loader
+from padless.composer.object_stores import Destination
 from padless.config.dataset import TextConfig
-from padless.disk import digest
-from padless.errors import PadlessError
 from padless.examples.encoded import TOKEN_ENTRIES
 from padless.feeds.feed import Feed
-from padless.loader import Loader
 from padless.model.sequence_losses import sequence_losses
 from padless.plan.dealing import cost
 from padless.plan.order import ORDER_VERSION
-from padless.uploads import Destination
+from padless.util.disk import digest
+from padless.util.errors import PadlessError
 
 __all__ = ["Monitor"]
 
@@ -84,7 +84,7 @@ class Monitor(Callback):
         fed = count_with_padding(batch)
         self._computed += outputs.get("computed_tokens", fed) if isinstance(outputs, Mapping) else fed
         if len(self._feed.source_names) > 1:
-            losses = sequence_losses(outputs, batch, shifts_labels=self._feed.config.is_causal)
+            losses = sequence_losses(outputs, batch, shifts_labels=self._feed.config.collator.is_causal)
             if losses is not None:
                 self._losses.append((tally.sources, losses))
 

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
-from padless.errors import PadlessError
+from padless.util.errors import PadlessError
 
 # A file this young may be edited again without its times changing.
 _SETTLED_NS = 2_000_000_000

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
-from padless.errors import PadlessError, suggest
+from padless.util.errors import PadlessError, suggest
 
 
 def choose(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from padless.errors import PadlessError
 from padless.feeds.feed import describe_changes
 from padless.plan.order import ORDER_VERSION
+from padless.util.errors import PadlessError
 
 # The keys of the state never change, since a sharded checkpoint is loaded into a template of them.
 STATE_VERSION = 1

@@ -141,7 +141,7 @@ def test_remote_shards_with_a_small_cache_survive_a_kill_and_resume_on_one_rank_
 WAITING = """
 import datetime, sys, time
 from torch import distributed
-from padless.ranks import all_finish_together
+from padless.loader.distributed import all_finish_together
 
 distributed.init_process_group("gloo")
 distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))

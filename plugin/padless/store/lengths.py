@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from padless.plan.ranges import bounds_of
+from padless.util.ranges import bounds_of
 
 _BLOCK = 1 << 20
 

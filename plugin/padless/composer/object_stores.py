@@ -6,8 +6,8 @@ from pathlib import Path
 
 from composer.utils import dist, maybe_create_object_store_from_uri, parse_uri
 
-from padless.disk import atomic_write
-from padless.errors import PadlessError
+from padless.util.disk import atomic_write
+from padless.util.errors import PadlessError
 
 
 class Destination:

@@ -8,19 +8,16 @@ from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 from composer.models import HuggingFaceModel
 from composer.models.huggingface import maybe_get_underlying_model
 
-from padless.batches.tally import IGNORED
-from padless.errors import PadlessError, notice
+from padless.batches.flat import BOUNDS, is_flat
 from padless.model.backbone import Backbone, FlatOutput
 from padless.model.check import Abilities, check, refusal
 from padless.model.flops import Flops
 from padless.model.hugging_face import HuggingFaceBackbone
 from padless.model.row import lay_out
+from padless.util.errors import PadlessError, notice
+from padless.util.labels import IGNORED
 
 __all__ = ["CausalLM"]
-
-
-def _is_flat(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and "cu_seq_lens_q" in batch
 
 
 def _is_accuracy(metric: Any) -> bool:
@@ -41,7 +38,7 @@ class FlatRowModel(HuggingFaceModel):
         self._share_prefixes = share_prefixes
         self._abilities: Abilities | None = None
         self._flops = Flops(self._backbone.inner, self._backbone.head())
-        self.model_forward_args.add("cu_seq_lens_q")
+        self.model_forward_args.add(BOUNDS)
 
     @property
     def takes_flat_rows(self) -> bool:
@@ -49,7 +46,7 @@ class FlatRowModel(HuggingFaceModel):
         return self._abilities is not None
 
     def forward(self, batch: Any) -> Any:
-        if not _is_flat(batch):
+        if not is_flat(batch):
             return super().forward(batch)
         if self._abilities is None:  # Only now is the model on its device, sharded and in its precision.
             self._abilities = check(self._backbone, self.model, batch["input_ids"].device)
@@ -69,17 +66,17 @@ class FlatRowModel(HuggingFaceModel):
             raise refusal(self._backbone, str(error)) from error
 
     def loss(self, outputs: Any, batch: Any) -> Any:
-        return outputs["loss"] if _is_flat(batch) else super().loss(outputs, batch)
+        return outputs["loss"] if is_flat(batch) else super().loss(outputs, batch)
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
-        if not _is_flat(batch):
+        if not is_flat(batch):
             return super().eval_forward(batch, outputs)
         outputs = self.forward(batch) if outputs is None else outputs
         self.labels = outputs.get("targets")
         return outputs.get("logits", outputs)
 
     def update_metric(self, batch: Any, outputs: Any, metric: Any) -> Any:
-        if _is_flat(batch) and isinstance(outputs, Mapping):
+        if is_flat(batch) and isinstance(outputs, Mapping):
             logits = _equivalent_logits(outputs, metric)
             metric.update(
                 logits.to(metric.device), torch.where(outputs["targets"] == IGNORED, IGNORED, 0).to(metric.device)

@@ -15,7 +15,7 @@ RUNS = json.loads((FOLDER / "runs.json").read_text())
 
 def test_a_store_opens_whole(numbers):
     feed = loader(numbers, DATASET).dataloader.dataset.feed
-    (new,), old = feed.prepare(), Store(FOLDER / "store", locate(feed.config.dataset))
+    (new,), old = feed.prepare(), Store(FOLDER / "store", locate(feed.config.dataset.location))
     assert (old.digest, old.ledger, list(old.notes())) == (new.digest, new.ledger, list(new.notes()))
     found = [
         [(each.tokens.tolist(), each.mask.tolist()) for each in store.sequences(store.lengths.by_length)]

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.batches.collators import Batch, Collator, filler, flat_bounds
+from padless.batches.collators import Collator, filler
+from padless.batches.flat import Batch, flat_bounds, is_flat
 from padless.batches.tally import TALLY, Tally
-from padless.plan.ranges import bounds_of
+from padless.loader.distributed import highest_on_any_rank
 from padless.plan.splitting import microbatches_needed, split
-from padless.ranks import highest_on_any_rank
+from padless.util.ranges import bounds_of
 
 
 class Splitter:
@@ -21,11 +22,10 @@ class Splitter:
 
     def __call__(self, batch: Batch, size: int | float) -> list[Batch]:
         tally: Tally = batch[TALLY]
-        is_flat = self._collator.is_flat
-        budget = max(1, int(size * (self._max_seq_len if is_flat else 1)))
+        budget = max(1, int(size * (self._max_seq_len if is_flat(batch) else 1)))
 
         def sizes(lengths: list[int]) -> list[int]:
-            return lengths if is_flat else [1] * len(lengths)
+            return lengths if is_flat(batch) else [1] * len(lengths)
 
         count = max(microbatches_needed(sizes(lengths), budget) for lengths in tally.peers or [tally.lengths])
         has_targets = tally.step_has_targets
@@ -36,11 +36,11 @@ class Splitter:
             parts = [batch]
         else:
             tokens = None
-            if self._shares_prefixes and is_flat and tally.lengths:
+            if self._shares_prefixes and is_flat(batch) and tally.lengths:
                 tokens = np.split(batch["input_ids"][0].cpu().numpy(), np.cumsum(tally.lengths[:-1], dtype=np.int64))
             parts = [self._select(batch, chosen) for chosen in split(sizes(tally.lengths), budget, count, tokens)]
         if not has_targets:
-            parts[0] = {**parts[0], TALLY: dataclasses.replace(parts[0][TALLY], stand_in_targets=1)}
+            parts[0] = {**parts[0], TALLY: dataclasses.replace(parts[0][TALLY], targets_against_zero_division=1)}
         return parts
 
     def _select(self, batch: Batch, chosen: list[int]) -> Batch:
@@ -56,9 +56,9 @@ class Splitter:
         def part(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            if self._collator.is_flat and value.shape[:2] == (1, bounds[-1]):
+            if is_flat(batch) and value.shape[:2] == (1, bounds[-1]):
                 return torch.cat([value[:, bounds[each] : bounds[each + 1]] for each in chosen], 1)
             return value[chosen] if value.shape[:1] == (len(whole.lengths),) else value
 
         microbatch = {key: part(value) for key, value in batch.items()}
-        return {**microbatch, **(flat_bounds(tally.lengths) if self._collator.is_flat else {}), TALLY: tally}
+        return {**microbatch, **(flat_bounds(tally.lengths) if is_flat(batch) else {}), TALLY: tally}

@@ -9,19 +9,20 @@ from composer.core import DataSpec
 from composer.utils import dist
 from torch.utils.data import DataLoader, Dataset
 
-from padless.batches.collators import Batch, Collator, collator_factory
+from padless.batches.collators import Collator, collator_factory, filler
 from padless.batches.counters import count_samples, token_counter
-from padless.batches.making import make_batch
-from padless.batches.microbatches import Splitter
+from padless.batches.flat import Batch, is_flat
+from padless.composer.internals import begin_training_epoch, calling_trainer, check_model_reads_flat_rows
 from padless.config.dataset import FinetuningConfig, TextConfig
 from padless.config.loader import LoaderConfig, parse_loader
-from padless.errors import PadlessError, notice
 from padless.feeds.feed import Feed
 from padless.feeds.opening import open_feed
-from padless.ranks import all_finish_together
+from padless.loader.batches import make_batch
+from padless.loader.distributed import all_finish_together
+from padless.loader.microbatches import Splitter
+from padless.loader.state import Cursor, load_state, save_state
 from padless.reports.warnings import ledger_warnings
-from padless.resume import Cursor, load_state, save_state
-from padless.trainer import begin_training_epoch, calling_trainer, check_model_reads_flat_rows
+from padless.util.errors import PadlessError, notice
 
 __all__ = ["build_finetuning_loader", "build_text_loader"]
 
@@ -39,15 +40,15 @@ def build_text_loader(tokenizer: Any, device_batch_size: int, dataset: Any, **ke
 class Steps(Dataset):
     """One rank's batches, by epoch and step. Composer looks for a loader's state on its data set."""
 
-    def __init__(self, feed: Feed, collator: Collator, rank: int, ranks: int) -> None:
-        self.feed, self.collator, self._rank, self._ranks = feed, collator, rank, ranks
+    def __init__(self, feed: Feed, collator: Collator, rank: int, world_size: int) -> None:
+        self.feed, self.collator, self._rank, self._ranks = feed, collator, rank, world_size
         self.cursor = Cursor(self, is_evaluation=feed.config.keys.evaluation)
 
     def __len__(self) -> int:
         return self.feed.steps_per_epoch
 
     def __getitem__(self, place: tuple[int, int]) -> Batch:
-        return make_batch(self.feed.share(*place, self._rank, self._ranks), self.collator, place[0])
+        return make_batch(self.feed.for_rank(*place, self._rank, self._ranks), self.collator, place[0])
 
     @cached_property
     def _fingerprint(self) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class Loader(DataLoader):
     def __iter__(self) -> Iterator[Batch]:
         cursor = self.dataset.cursor
         if trainer := calling_trainer():
-            if self.dataset.collator.is_flat:
+            if is_flat(filler(self.dataset.collator)):
                 check_model_reads_flat_rows(trainer)
             if trainer.state.train_dataloader is self and trainer.state.dataloader_label == "train":
                 begin_training_epoch(trainer, cursor, len(self))
@@ -112,20 +113,20 @@ def build_loader(config: LoaderConfig, tokenizer: Any, device_batch_size: int) -
     if not isinstance(device_batch_size, int) or device_batch_size < 1:
         raise PadlessError(f"The batch size of a device must be a whole number from 1, not {device_batch_size!r}.")
     replication = config.dataset.replication
-    ranks, left_over = divmod(dist.get_world_size(), replication)
+    world_size, left_over = divmod(dist.get_world_size(), replication)
     if left_over:
         raise PadlessError(f"`replication: {replication}` must divide the number of ranks, {dist.get_world_size()}.")
-    collator = collator_factory(config.keys.collator)(config, tokenizer)
+    collator = collator_factory(config.keys.collator)(config.collator, tokenizer)
     count_tokens = token_counter(config.keys.token_counter)
     with all_finish_together():
-        feed = open_feed(config, tokenizer, device_batch_size * ranks)
+        feed = open_feed(config, tokenizer, device_batch_size * world_size)
     feed.start()
     if not (config.dataset.lazy or config.dataset.is_streamed):
         for warning in ledger_warnings(feed):
             notice(warning)
     splitter = Splitter(collator, config.dataset.max_seq_len, shares_prefixes=config.shares_prefixes)
 
-    loader = Loader(Steps(feed, collator, dist.get_global_rank() // replication, ranks), device_batch_size)
+    loader = Loader(Steps(feed, collator, dist.get_global_rank() // replication, world_size), device_batch_size)
     return DataSpec(
         loader, split_batch=splitter, get_num_samples_in_batch=count_samples, get_num_tokens_in_batch=count_tokens
     )

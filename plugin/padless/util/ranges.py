@@ -16,7 +16,7 @@ def expand(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return runs, np.arange(len(runs)) - bounds_of(sizes)[runs]
 
 
-def locate(bounds: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def find_in_runs(bounds: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The run that holds each index, and its place in that run."""
     runs = np.searchsorted(bounds, indices, side="right") - 1
     return runs, indices - bounds[runs]

@@ -5,11 +5,10 @@ import re
 import string
 from typing import Any
 
-from padless.errors import BadRow, PadlessError, suggest
-from padless.sources.rows import Fields
+from padless.util.errors import BadRow, PadlessError, suggest
 
 
-def field_of(fields: Fields, name: str) -> Any:
+def field_of(fields: dict[str, Any], name: str) -> Any:
     """The field of this name, or what a path such as `meta.title` or `answers[0]` leads to within the row."""
     if name in fields:
         return fields[name]
@@ -24,7 +23,7 @@ def field_of(fields: Fields, name: str) -> Any:
     return value
 
 
-def text_of(fields: Fields, name: str) -> str:
+def text_of(fields: dict[str, Any], name: str) -> str:
     value = field_of(fields, name)
     if not isinstance(value, str):
         found = "null" if value is None else f"of type {type(value).__name__.removeprefix('_Written').lower()}"
@@ -50,7 +49,7 @@ class Template:
                 raise PadlessError(f"`{key}` has braces that hold more, or less, than a field's name. {braces}")
         self.fields = [name for _, name, _, _ in self._parts if name]
 
-    def fill(self, fields: Fields) -> str:
+    def fill(self, fields: dict[str, Any]) -> str:
         return "".join(
             text + as_written(field_of(fields, name), name) if name else text for text, name, _, _ in self._parts
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import distributed
 
-from padless.errors import PadlessError
+from padless.util.errors import PadlessError
 
 _meetings = itertools.count()
 

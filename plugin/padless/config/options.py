@@ -1,0 +1,43 @@
+"""The few settings that each stage needs, taken from the keys."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How the bytes of a file become rows."""
+
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    text_field: str = "text"
+    is_one_document: bool = False  # Plain text otherwise has a document on each line.
+    skips_bad_rows: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """Where files or a data set of the hub are, and how to read them."""
+
+    cache: Path
+    path: str | Path | list[str | Path] | None = None
+    hf_name: str | None = None
+    hf_kwargs: dict[str, Any] = field(default_factory=dict)
+    safe_load: bool = False
+    split: str | None = None
+    format: str | None = None
+    dtype: str | None = None
+    reading: ReadOptions = field(default_factory=ReadOptions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollatorOptions:
+    name: str
+    is_encoder_decoder: bool = False
+    mlm_probability: float | None = None
+    seed: int = 0
+
+    @property
+    def is_causal(self) -> bool:
+        return not (self.is_encoder_decoder or self.mlm_probability)

@@ -1,0 +1,1 @@
+"""The steps of one rank, their position and their saved state."""

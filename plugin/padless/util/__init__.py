@@ -1,0 +1,1 @@
+"""Errors, files, integer ranges, field templates and extensions. Needs numpy alone, but for `disk`."""
