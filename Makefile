@@ -5,7 +5,10 @@ export PATH := $(BIN):$(PATH)
 # Without cached bytecode, each process takes three times as long to import Foundry.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test lint demo bench lock
+PYTEST := --quiet --numprocesses 2 --dist worksteal
+LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
+
+.PHONY: setup test test-foundry test-core lint demo bench lock
 
 setup: .venv/.ready
 
@@ -20,16 +23,31 @@ $(UV):
 	$(UV) pip install --quiet --python .venv/bin/python --no-deps --editable . trl==1.20.0
 	touch $@
 
-test: setup
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+# padless-core alone, with the newest torch and transformers.
+.venv-%/.ready: locks/%.lock plugin/pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python .uv/bin/python $(@D)
+	$(UV) pip sync --quiet --python $(@D)/bin/python $<
+	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps --editable plugin
+	touch $@
+
+test: test-foundry test-core
+
+test-foundry: setup
+	$(BIN)/pytest $(PYTEST)
+
+test-core: .venv-core/.ready
+	.venv-core/bin/pytest $(PYTEST) tests/model tests/verify tests/loader/test_steps.py tests/loader/test_core_alone.py
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # The launcher gives every rank a thread for every core, and threads that share a core are several times slower.
 demo: export OMP_NUM_THREADS ?= 1
+demo: export PYTHONWARNINGS ?= ignore
+demo: export TRANSFORMERS_VERBOSITY ?= error
 demo: setup
 	rm -rf runs/demo
 	$(BIN)/python demo/make_data.py
@@ -45,5 +63,5 @@ bench: setup runs/trl/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lock: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.10 --extra dev --no-header --no-annotate pyproject.toml \
-		--output-file requirements.lock
+	$(LOCK) --extra dev pyproject.toml --output-file requirements.lock
+	$(LOCK) plugin/pyproject.toml locks/tests.in --output-file locks/core.lock

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from composer.loggers import LoggerDestination
 from composer.utils import dist
-from llmfoundry.registry import loggers
+from llmfoundry.registry import loggers, optimizers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 
 class Recorder(LoggerDestination):
@@ -36,10 +37,17 @@ class Recorder(LoggerDestination):
     def fit_end(self, state, logger):
         clock = state.timestamp
         self.write(totals={"steps": clock.batch.value, "samples": clock.sample.value, "tokens": clock.token.value})
-        if state.is_model_ddp or dist.get_world_size() == 1:
-            torch.save(
-                [each.detach() for each in state.model.parameters()], self.folder / f"weights{dist.get_global_rank()}"
-            )
+        weights = get_model_state_dict(state.model, options=StateDictOptions(full_state_dict=True))
+        if dist.get_global_rank() == 0:
+            torch.save([weights[name] for name in sorted(weights)], self.folder / "weights0")
+
+
+class Sgd(torch.optim.SGD):
+    """Adam would hide a gradient that is wrong by a constant factor."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
 
 
 loggers.register("recorder", func=Recorder)
+optimizers.register("sgd", func=Sgd)

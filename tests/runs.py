@@ -5,8 +5,10 @@ import socket
 import subprocess
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
 from omegaconf import OmegaConf
 
 from helpers import ROOT, read_rows, save_yaml
@@ -38,11 +40,12 @@ class Record:
             found[entry["step"]] += entry["sequences"]
         return {step: sorted(found[step]) for step in sorted(found)}
 
-    def has_the_weights_of(self, other):
-        import torch
+    @property
+    def weights(self):
+        return torch.cat([each.flatten().float() for each in torch.load(self.folder / "weights0")])
 
-        weights = [torch.load(each.folder / "weights0") for each in (self, other)]
-        return all(torch.equal(a, b) for a, b in zip(*weights, strict=True))
+    def has_the_weights_of(self, other, tolerance=0):
+        return (self.weights - other.weights).abs().max() <= tolerance
 
 
 def _recorded(config, name, kill_at=None):
@@ -58,14 +61,34 @@ def train(config, name="record"):
     return Record(name)
 
 
-def launcher(ranks, *arguments, **environment):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "composer", "-n", str(ranks), "--master_port", str(port), *arguments]
+        return str(probe.getsockname()[1])
+
+
+def launcher(ranks, *arguments, cwd=None, port=None, **environment):
+    command = [sys.executable, "-m", "composer", "-n", str(ranks), "--master_port", port or free_port(), *arguments]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, **environment}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400, start_new_session=True)
+    options = {"env": {**os.environ, "PATH": path, **environment}, "cwd": cwd, "start_new_session": True}
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def launch_nodes(config, nodes, name="record"):
+    """Launchers that act as nodes of one rank, each in its own folder and with its own cache."""
+    path, port = Path(save_yaml(_recorded(config, name), f"{name}.yaml")).resolve(), free_port()
+
+    def node(number):
+        folder = Path(f"{name}-node{number}").resolve()
+        folder.mkdir()
+        place = ["--world_size", str(nodes), "--node_rank", str(number), "--master_addr", "127.0.0.1"]
+        program = ["-m", "llmfoundry.cli.cli", "train", str(path)]
+        return launcher(1, *place, *program, cwd=folder, port=port, PADLESS_CACHE=str(folder / "cache"))
+
+    with ThreadPoolExecutor(nodes) as pool:
+        for done in pool.map(node, range(nodes)):
+            assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return Record(name)
 
 
 def launch(config, ranks, name="record", *, kill_at=None, **environment):

@@ -85,7 +85,7 @@ def assert_same_as_alone(wrapped, reference, examples):
     """Returns the wrapper's output."""
     batch = flat_batch(examples)
     output = wrapped.train()(batch)
-    found, expected = wrapped.loss(output, batch), loss_alone(reference.train(), examples)
+    found, expected = output.loss, loss_alone(reference.train(), examples)
     found.backward()
     expected.backward()
     assert abs(found - expected) < 1e-5 * expected

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from composer.core import State
-
 from padless.composer.generation_eval import GenerationEval
 from padless.composer.monitor import Monitor
 from padless.config.evaluation import parse_sets
@@ -24,7 +22,7 @@ class FoundryMonitor(Monitor):
         super().__init__(save_folder or train_config.get("save_folder"))
         self._config = {key: train_config[key] for key in _ORDER_KEYS if key in train_config}
 
-    def _run_config(self, state: State) -> dict[str, Any]:
+    def _run_config(self, state: Any) -> dict[str, Any]:
         return self._config
 
 
@@ -41,7 +39,7 @@ class FoundryGenerationEval(GenerationEval):
         self._training = {"max_seq_len": train_config.get("max_seq_len"), **with_registered_preprocessing(dataset)}
         parse_sets(self._keys, self._training)  # A wrong key fails before the model loads.
 
-    def _training_keys(self, state: State) -> Mapping[str, Any]:
+    def _training_keys(self, state: Any) -> Mapping[str, Any]:
         return self._training
 
 

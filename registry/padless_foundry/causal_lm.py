@@ -4,10 +4,11 @@ import inspect
 from typing import Any
 
 from llmfoundry.models.hf import ComposerHFCausalLM
+from llmfoundry.models.layers.attention import is_flash_v2_installed
 
 from padless.composer.models import FlatRowModel
 from padless.model.hugging_face import HuggingFaceBackbone
-from padless.util.errors import PadlessError, suggest
+from padless.util.errors import PadlessError, notice, suggest
 
 
 class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
@@ -17,7 +18,9 @@ class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
         known = [*inspect.signature(ComposerHFCausalLM).parameters, "share_prefixes"]
         for key in keys.keys() - known:
             raise PadlessError(f"`model.{key}` is not a known key. {suggest(key, known)}")
-        # padless chooses the kernel, so a YAML that asks for flash-attn also runs where that is not installed.
-        keys.update(use_flash_attention_2=False, attn_implementation="eager")
+        wants_flash = keys.get("use_flash_attention_2") or keys.get("attn_implementation") == "flash_attention_2"
+        if wants_flash and not is_flash_v2_installed():
+            notice("flash-attn is not installed, so padded batches and generation use eager attention.")
+            keys.update(use_flash_attention_2=False, attn_implementation="eager")
         super().__init__(tokenizer, pretrained_model_name_or_path, **keys)
         self.take_flat_rows(HuggingFaceBackbone, share_prefixes)

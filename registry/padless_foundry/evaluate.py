@@ -3,33 +3,14 @@
 import os
 from typing import Any
 
-from composer import Trainer
-from composer.utils import dist, get_device, reproducibility
 from llmfoundry.utils.builders import build_composer_model
 from llmfoundry.utils.config_utils import process_init_device
 
+from padless.composer.evaluate import evaluate_saved_model
 from padless.config.evaluation import WHERE
 from padless.util.errors import PadlessError
 from padless_foundry.callbacks import FoundryGenerationEval
 from padless_foundry.training_yaml import TrainingYaml
-
-# The clock is kept, since it names the predictions file.
-_ONLY_FOR_TRAINING = [
-    "rng",
-    *(
-        f"state/{key}"
-        for key in (
-            "optimizers",
-            "schedulers",
-            "algorithms",
-            "callbacks",
-            "scaler",
-            "dataset_state",
-            "train_metrics",
-            "eval_metrics",
-        )
-    ),
-]
 
 
 def evaluate_checkpoint(config: TrainingYaml, checkpoint: str | None) -> dict[str, dict[str, Any]]:
@@ -49,20 +30,12 @@ def evaluate_checkpoint(config: TrainingYaml, checkpoint: str | None) -> dict[st
         )
         checkpoint = None
 
-    dist.initialize_dist(get_device(None), timeout=config.get("dist_timeout", 600))
-    reproducibility.seed_all(seed := config.get("seed", 17))
-    fsdp = config.get("fsdp_config") if dist.get_world_size() > 1 else None
-    context = process_init_device(model_keys, fsdp)
-    name, dtype = model_keys.pop("name"), model_keys.pop("master_weights_dtype", None)
-    trainer = Trainer(
-        model=build_composer_model(name, model_keys, config.tokenizer, context, dtype),
-        run_name=config.get("run_name"),
-        seed=seed,
-        precision=config.get("precision", "amp_bf16"),
-        parallelism_config={"fsdp": fsdp} if fsdp else None,
-        load_path=checkpoint,
-        load_ignore_keys=_ONLY_FOR_TRAINING,
-        load_strict_model_weights=not model_keys.get("peft_config"),  # A LoRA checkpoint holds only the adapter.
-        progress_bar=False,
+    def build_model(fsdp: Any) -> Any:
+        context = process_init_device(model_keys, fsdp)
+        name, dtype = model_keys.pop("name"), model_keys.pop("master_weights_dtype", None)
+        return build_composer_model(name, model_keys, config.tokenizer, context, dtype)
+
+    # A LoRA checkpoint holds only the adapter.
+    return evaluate_saved_model(
+        config, callback, build_model, checkpoint, has_every_weight=not model_keys.get("peft_config")
     )
-    return callback.evaluate(trainer.state, trainer.logger)

@@ -2,15 +2,23 @@
 
 from typing import Any
 
-from composer.core import DataSpec
+from llmfoundry.utils.builders import build_eval_loaders
 
 from padless.composer.data_spec import build_loader
+from padless.util.callers import caller_variables
 from padless_foundry.run_config import parse
 
 
-def build_finetuning(tokenizer: Any, device_batch_size: int, **keys: Any) -> DataSpec:
-    return build_loader(parse({**keys, "name": "padless_finetuning"}, "loader"), tokenizer, device_batch_size)
+def build_finetuning(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:
+    return _build("padless_finetuning", tokenizer, device_batch_size, keys)
 
 
-def build_text(tokenizer: Any, device_batch_size: int, **keys: Any) -> DataSpec:
-    return build_loader(parse({**keys, "name": "padless_text"}, "loader"), tokenizer, device_batch_size)
+def build_text(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:
+    return _build("padless_text", tokenizer, device_batch_size, keys)
+
+
+def _build(name: str, tokenizer: Any, device_batch_size: int, keys: dict[str, Any]) -> Any:
+    # `llmfoundry eval` applies no config transform, so nothing else says that this is an eval loader.
+    is_evaluation = caller_variables(build_eval_loaders) is not None
+    config = parse({"evaluation": is_evaluation, **keys, "name": name}, "loader")
+    return build_loader(config, tokenizer, device_batch_size)

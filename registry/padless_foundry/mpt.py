@@ -10,10 +10,13 @@ from llmfoundry.models.mpt import ComposerMPTCausalLM
 from torch import Tensor, nn
 
 from padless.composer.models import FlatRowModel
-from padless.model.attention import Layout, Rules, attend
-from padless.model.backbone import Backbone, Change, patched_attributes
-from padless.model.check import refusal
-from padless.model.row import Row
+from padless.model.attention.attend import TreeHandle, attend
+from padless.model.attention.rules import Rules
+from padless.model.backbone import Backbone
+from padless.model.inputs import FlatInputs
+from padless.model.patching import Patch
+
+_ANY_LENGTH = 1 << 30  # MPT holds the whole row to its `max_seq_len`, which should bound a sequence.
 
 
 def _attention(
@@ -25,9 +28,9 @@ def _attention(
     value: Tensor,
     **given: Any,
 ) -> tuple[Tensor, Any, Any]:
-    """The layout travels in the place of the attention bias, which reaches every layer."""
-    layout = given["attn_bias"]
-    if not isinstance(layout, Layout):
+    """The tree travels in the place of the attention bias, which reaches every layer."""
+    handle = given["attn_bias"]
+    if not isinstance(handle, TreeHandle):
         return stock(query, key, value, **given)
     heads, window = given["n_heads"], given["sliding_window_size"]
     size = query.shape[-1] // heads
@@ -41,7 +44,18 @@ def _attention(
     q, k, v = (each.squeeze(0).unflatten(-1, (-1, size)) for each in (query, key, value))
     # Later layers may reuse these, in the shape that the stock function gives them.
     kept = (key, value) if is_flash else (k.permute(1, 2, 0)[None], v.transpose(0, 1)[None])
-    return attend(q, k, v, layout, rules).flatten(1)[None], None, kept
+    return attend(q, k, v, handle, rules).flatten(1)[None], None, kept
+
+
+def _tree_as_bias(handle: TreeHandle, **unused: Any) -> tuple[TreeHandle, None]:
+    return handle, None
+
+
+def _embed_or_unembed(
+    embedding: nn.Module, head: Callable[[Tensor], Tensor], x: Tensor, unembed: bool = False
+) -> Tensor:
+    """With tied weights, the embedding is also the head."""
+    return head(x) if unembed else type(embedding).forward(embedding, x)
 
 
 class MptBackbone(Backbone):
@@ -57,30 +71,35 @@ class MptBackbone(Backbone):
                 _attention, layer.attn_fn, attention["alibi_bias_max"] if has_alibi else None, is_flash
             )
 
-    def call(self, model: nn.Module, row: Row) -> Any:
+    def patches(self, inputs: FlatInputs) -> list[Patch]:
         if self.inner.config.ffn_config["ffn_type"] in ffns_with_megablocks:
-            raise refusal(self, "the balancing loss of MegaBlocks is not supported")
+            raise self.refusal("the balancing loss of MegaBlocks is not supported")
         if any((layer.attn_temperature_tuning or {}).get("attn_scale") for layer in self._layers):
-            raise refusal(self, "temperature tuning takes its positions from the row")
-        with patched_attributes(
-            (self._decoder, "_attn_bias", lambda **_: (row.layout, None)),
+            raise self.refusal("temperature tuning takes its positions from the row")
+        return [
+            (self._decoder, "_attn_bias", partial(_tree_as_bias, inputs.handle)),
             (self._decoder, "attn_uses_sequence_id", False),
-            (self._decoder.config, "max_seq_len", row.input_ids.shape[1]),
-        ):
-            return model(input_ids=row.input_ids, position_ids=row.position_ids, use_cache=False)
+            (self._decoder.config, "max_seq_len", _ANY_LENGTH),
+        ]
 
-    def call_unchanged(self, model: nn.Module, input_ids: Tensor) -> Tensor:
+    def arguments(self, inputs: FlatInputs) -> dict[str, Any]:
+        return {"input_ids": inputs.input_ids, "position_ids": inputs.position_ids, "use_cache": False}
+
+    def call_unchanged(self, model: nn.Module, input_ids: Tensor, *, is_fused: bool) -> Tensor:
         return model(input_ids=input_ids, use_cache=False).logits
 
-    def replace_head(self, replacement: Callable[..., Tensor]) -> Change:
+    def head_forward(self) -> Callable[[Tensor], Tensor]:
+        own = self.head().forward
+        return own if self.inner.lm_head is not None else partial(own, unembed=True)
+
+    def replace_head(self, replacement: Callable[[Tensor], Tensor]) -> Patch:
         if self.inner.lm_head is not None:
             return super().replace_head(replacement)
-        own = self.head().forward  # The embedding, which is the head when asked to `unembed`.
-        return (
-            self.head(),
-            "forward",
-            lambda x, unembed=False: replacement(x, partial(own, unembed=True)) if unembed else own(x),
-        )
+        return self.head(), "forward", partial(_embed_or_unembed, self.head(), replacement)
+
+    def _neutral_logit_settings(self) -> dict[str, Any]:
+        # Given any number, MPT scales its logits in place, which Composer's backward hooks do not allow.
+        return {**super()._neutral_logit_settings(), "logit_scale": None}
 
     def has_plain_head(self) -> bool:
         return self.inner.lm_head is None or super().has_plain_head()

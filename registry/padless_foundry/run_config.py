@@ -4,11 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from padless.config.dataset import DatasetConfig, FinetuningConfig, TextConfig
-from padless.config.loader import LoaderConfig, parse_loader
+from padless.config.loader import KINDS, LoaderConfig, parse_loader
 from padless.sources.locate import FILE_BUILDERS
 
-LOADERS: dict[str, type[DatasetConfig]] = {"padless_finetuning": FinetuningConfig, "padless_text": TextConfig}
+LOADERS = {f"padless_{name}": kind for name, kind in KINDS.items()}
 
 
 def loaders_of(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from padless.feeds.feed import describe_changes
 from padless.feeds.opening import open_feed
+from padless.plan.dealing import count_data_ranks
 from padless.plan.order import ORDER_VERSION
 from padless.reports.run import Run
 from padless.util.errors import PadlessError, suggest
@@ -93,21 +94,23 @@ class TrainingYaml(Mapping[str, Any]):
 
     def open(self, role: str, world_size: int, *, may_download: bool = False) -> Run:
         config = parse({**run_keys(self, role), **loaders_of(self)[role]}, key_of(role))
-        world_size = max(1, world_size // config.dataset.replication)
+        replication = config.dataset.replication
+        world_size = replication if world_size == 1 else world_size  # The fewest that the loader can run on.
+        data_ranks = count_data_ranks(world_size, replication)
         microbatch = self.get("device_train_microbatch_size")
         microbatch = microbatch if isinstance(microbatch, int) else None
         if role != "train":
             size = self.get("device_eval_batch_size") or min(
                 microbatch or 1, self._train_batch(world_size) // world_size
             )
-            feed = open_feed(config, self.tokenizer, int(size) * world_size, may_download=may_download)
-            return Run(feed, "1ep", world_size, None, self.get("eval_subset_num_batches") or -1)
-        size = self._train_batch(world_size) // config.dataset.replication
+            feed = open_feed(config, self.tokenizer, int(size) * data_ranks, may_download=may_download)
+            return Run(feed, "1ep", data_ranks, None, self.get("eval_subset_num_batches") or -1)
+        size = self._train_batch(world_size) // replication
         feed = open_feed(config, self.tokenizer, size, may_download=may_download)
         if OmegaConf.select(self._config, "variables.padless.fingerprint"):
             self._check_saved_order(self["variables"]["padless"], feed.fingerprint())
         return Run(
-            feed, self.get("max_duration") or "1ep", world_size, microbatch, self.get("train_subset_num_batches") or -1
+            feed, self.get("max_duration") or "1ep", data_ranks, microbatch, self.get("train_subset_num_batches") or -1
         )
 
     def _train_batch(self, world_size: int) -> int:

@@ -1,10 +1,10 @@
 """The config transform. Foundry runs it on every training config, so it must leave those that do not name us alone."""
 
+import os
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from padless.composer.pairing import leaking_pair_error
 from padless.util.errors import PadlessError, notice
 
 _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "finetune_embedding_model")
@@ -16,6 +16,7 @@ def transform(config: dict[str, Any]) -> dict[str, Any]:
         return config
     from padless.batches.collators import collator_factory
     from padless.batches.counters import token_counter
+    from padless.composer.guards import check_replication, leaking_pair_error
     from padless_foundry.run_config import LOADERS, key_of, loaders_of, parse, run_keys
 
     model = str((config.get("model") or {}).get("name"))
@@ -32,6 +33,9 @@ def transform(config: dict[str, Any]) -> dict[str, Any]:
         parsed = parse(loader, where)
         collator_factory(parsed.keys.collator)
         token_counter(parsed.keys.token_counter)
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # On one rank, Foundry drops `tp_config`.
+            degree = (config.get("tp_config") or {}).get("tensor_parallel_degree", 1)
+            check_replication(parsed.dataset.replication, degree, f"{where}.dataset")
         if (model == "hf_t5") != parsed.collator.is_encoder_decoder and (
             model in _STOCK_MODELS or model.startswith("padless_")
         ):
@@ -50,6 +54,7 @@ def transform(config: dict[str, Any]) -> dict[str, Any]:
 
 def _check_sharded_checkpoint(config: dict[str, Any]) -> None:
     """Another loader's sharded checkpoint fails on a missing key, before our loader can say why."""
+    from padless.composer.data_spec import HOW_TO_START_AFRESH
     from padless.loader.state import stock_checkpoint_error
 
     ignored = config.get("load_ignore_keys") or ()
@@ -60,4 +65,4 @@ def _check_sharded_checkpoint(config: dict[str, Any]) -> None:
     for folder in filter(None, folders):
         index = Path(str(folder).replace("{run_name}", config.get("run_name") or ""), ".metadata")
         if index.is_file() and b"padless_state_version" not in index.read_bytes():
-            raise stock_checkpoint_error()
+            raise stock_checkpoint_error(HOW_TO_START_AFRESH)

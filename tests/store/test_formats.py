@@ -1,10 +1,12 @@
 """What version 1 stored still opens. The files in `formats/1` are never written again."""
 
+import importlib
 import json
 
 import pytest
 
-from helpers import ROOT, ask, loader, one_epoch
+import padless
+from helpers import ROOT, ask, loader, one_epoch, sequences
 from padless.sources.locate import locate
 from padless.store.reader import Store
 
@@ -34,3 +36,19 @@ def test_a_state_resumes_in_its_order(numbers, run):
 
 def test_a_predictions_file_scores_as_it_did():
     assert ask("score", FOLDER / "predictions.jsonl") == {"token_f1": 0.75, "exact_match": 0.5, "loss": 2.5, "rows": 2}
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: str(run["keys"]))
+def test_a_state_resumes_in_its_order_in_a_plain_loop(numbers, run):
+    steps = padless.Steps("finetuning", numbers, {**DATASET, **run["keys"]}, global_batch_size=4)
+    steps.load_state_dict(run["state"])
+    assert [tokens[0] for (batch,) in steps for tokens in sequences(batch)] == run["rest_of_epoch"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["loader.build_text_loader", "monitor.Monitor", "model.composer.CausalLM", "evaluation.callback.GenerationEval"],
+)
+def test_public_names_still_import_from_their_first_modules(name):
+    module, _, attribute = name.rpartition(".")
+    assert getattr(importlib.import_module(f"padless.{module}"), attribute) is getattr(padless, attribute)

@@ -134,10 +134,12 @@ class Plugged:
         return {**batch, **flat_bounds(lengths)}, np.add.reduceat(is_target[0], starts, dtype=np.int64).tolist()
 
 
+BUILT_IN = {"padding_free": PaddingFree, "padded": Padded}
+
+
 def collator_factory(name: str) -> Callable[[CollatorOptions, Any], Collator]:
-    built_in = {"padding_free": PaddingFree, "padded": Padded}
-    chosen = choose("collator", name, built_in)
-    return chosen if name in built_in else partial(Plugged, chosen)
+    chosen = choose("collator", name, BUILT_IN)
+    return chosen if name in BUILT_IN else partial(Plugged, chosen)
 
 
 def filler(collator: Collator) -> Batch:

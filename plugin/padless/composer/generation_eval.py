@@ -14,7 +14,9 @@ from tqdm import tqdm
 
 from padless.batches.collators import collator_factory
 from padless.composer.data_spec import Loader
-from padless.composer.models import FlatRowModel
+from padless.composer.guards import tensor_parallel_degree
+from padless.composer.internals import unwrapped_model
+from padless.composer.models import FlatRowModel, device_of
 from padless.composer.object_stores import Destination
 from padless.config.evaluation import WHERE, EvaluationKeys, SetConfig, parse_sets
 from padless.config.options import CollatorOptions
@@ -25,7 +27,7 @@ from padless.evaluation.questions import Question, QuestionReader
 from padless.examples.encoded import Seq
 from padless.examples.tokenizer import Tokenizer
 from padless.loader.distributed import all_finish_together
-from padless.model.backbone import patched_attributes
+from padless.model.patching import patched_attributes
 from padless.model.sequence_losses import sequence_losses
 from padless.util.errors import PadlessError
 
@@ -59,9 +61,9 @@ class GenerationEval(Callback):
     def _read_sets(self, state: State) -> None:
         if self._sets:
             return
-        if getattr(_unwrapped(state), "tokenizer", None) is None:
+        if getattr(unwrapped_model(state), "tokenizer", None) is None:
             raise PadlessError(f"`{WHERE}` needs a `HuggingFaceModel` that was given its tokenizer.")
-        tokenizer = Tokenizer(_unwrapped(state).tokenizer)
+        tokenizer = Tokenizer(unwrapped_model(state).tokenizer)
         new_tokens = self._keys.max_new_tokens if self._keys.generates else None
         sets = parse_sets(self._keys, self._training_keys(state))
         self._sets = [(config, QuestionReader(config, tokenizer, new_tokens).read()) for config in sets]
@@ -99,8 +101,10 @@ class GenerationEval(Callback):
         return results
 
     def _answer(self, state: State, config: SetConfig, questions: list[Question]) -> dict[int, Answer]:
-        model, rank, world_size = _unwrapped(state), dist.get_global_rank(), dist.get_world_size()
-        is_sharded = world_size > 1 and not state.is_model_ddp
+        # The ranks of a tensor-parallel group compute one model, so they take the same batches.
+        model, group = unwrapped_model(state), tensor_parallel_degree(state)
+        rank, world_size = dist.get_global_rank() // group, dist.get_world_size() // group
+        is_sharded = dist.get_world_size() > 1 and not state.is_model_ddp
         generate = Generator(model, self._keys, questions, is_sharded=is_sharded) if self._keys.generates else None
         size = batch_size_for(self._keys)
         # Batches are the same on any number of ranks. The longest go first, so that memory runs out early if at all.
@@ -108,7 +112,7 @@ class GenerationEval(Callback):
         batches = [order[first : first + size] for first in range(0, len(order), size)]
         own = batches[rank::world_size]
         fillers = -(-len(batches) // world_size) - len(own) if is_sharded else 0
-        device = state.device.tensor_to_device(torch.zeros(1)).device
+        device = device_of(state)
         answers: dict[int, Answer] = {}
         with all_finish_together():
             for turn, numbers in enumerate(
@@ -133,11 +137,6 @@ class GenerationEval(Callback):
         return {number: answer for part in dist.all_gather_object(answers) for number, answer in part.items()}
 
 
-def _unwrapped(state: State) -> Any:
-    model = state.model.module if state.is_model_ddp else state.model
-    return getattr(model, "_orig_mod", model)
-
-
 @contextlib.contextmanager
 def _leaving_no_trace(state: State) -> Iterator[None]:
     devices = [torch.cuda.current_device()] if state.device.name == "gpu" else []
@@ -159,7 +158,7 @@ def _seed(state: State, device: torch.device, number: int) -> None:
 
 def _losses(state: State, config: SetConfig, questions: list[Question]) -> list[tuple[float, int]]:
     """The summed loss of each response, and its number of tokens."""
-    model, sequences = _unwrapped(state), []
+    model, sequences = unwrapped_model(state), []
     for question in questions:
         context = len(question.prompt_tokens)
         limit = config.max_seq_len + (0 if config.decoder_only_format else context)

@@ -1,57 +1,77 @@
-"""What a loader must do to the `Trainer` that reads it, for a run to be exact.
+"""Every use of Composer's private attributes, and of torchmetrics'. They are why Composer's version is pinned."""
 
-Composer hands a loader nothing, and a callback could be forgotten, so the loader finds the trainer among its callers.
-"""
+import weakref
+from typing import Any
 
-import sys
-from types import FrameType
-
-import torch
 from composer import Trainer
-from composer.core import Callback, State
-from composer.loggers import Logger
+from composer.core import State
+from composer.trainer.trainer import TrainerMode
 from composer.utils import reproducibility
 
-from padless.batches.tally import TALLY
-from padless.composer.pairing import leaking_pair_error
-from padless.loader.state import Cursor
-from padless.util.errors import notice
+from padless.util.callers import caller_variables
 
 
-def calling_trainer() -> Trainer | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is Trainer._iter_dataloader.__code__:
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+class CallingTrainer:
+    """Composer hands a loader nothing, and a callback could be forgotten, so the loader finds it among its callers."""
+
+    def __init__(self, trainer: Trainer, *, is_training: bool, has_reset_time: bool) -> None:
+        self._trainer = weakref.ref(trainer)  # A loader that outlives its trainer must not keep the model.
+        self.is_training, self.has_reset_time = is_training, has_reset_time
+
+    @classmethod
+    def find(cls) -> "CallingTrainer | None":
+        reading = caller_variables(Trainer._iter_dataloader)
+        if reading is None:
+            return None
+        has_reset_time = bool((caller_variables(Trainer.fit) or {}).get("reset_time"))
+        is_training = reading["trainer_mode"] == TrainerMode.TRAIN
+        return cls(reading["self"], is_training=is_training, has_reset_time=has_reset_time)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._trainer() is not None
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer()
+
+    @property
+    def state(self) -> State:
+        return self.trainer.state
+
+    @property
+    def model(self) -> Any:
+        """Without DDP."""
+        return self.trainer._original_model
+
+    @property
+    def has_trained_a_step(self) -> bool:
+        """In this call of `fit`."""
+        return self.trainer.first_train_batch_complete
+
+    def leave_seeking_to_the_loader(self) -> None:
+        """Composer would read up to its clock's place, and restore the random generators only if it did."""
+        self.state.dataset_resumption["train"] = True
+        if self.trainer._rng_state is not None:
+            reproducibility.load_rng_state(self.trainer._rng_state)
+            self.trainer._rng_state = None
+
+    def keep_out_of_memory_hooks(self) -> None:
+        """Under `auto`, FSDP's ranks tell each other of an overflow through hooks, without which one deadlocks.
+
+        Composer removes them after three clean steps, since it takes all steps to be one size.
+        """
+        self.trainer.num_consecutive_non_OOM_batches = 0
 
 
-def check_model_reads_flat_rows(trainer: Trainer) -> None:
-    """A `HuggingFaceModel` drops the keys that it does not list. What any other model does is its author's affair."""
-    model = trainer._original_model
-    if "cu_seq_lens_q" not in getattr(model, "model_forward_args", ["cu_seq_lens_q"]):
-        raise leaking_pair_error(type(model).__name__)
+def unwrapped_model(state: State) -> Any:
+    model = state.model.module if state.is_model_ddp else state.model
+    return getattr(model, "_orig_mod", model)
 
 
-def begin_training_epoch(trainer: Trainer, cursor: Cursor, steps_per_epoch: int) -> None:
-    state = trainer.state
-    # Composer counts `train_subset_num_batches` from wherever a resumed epoch begins.
-    cursor.end = min(steps_per_epoch, int(state.dataloader_len))
-    # Mid-epoch, it restores the random generators only for a loader whose batches it replays.
-    if "train" in state.dataset_resumption and trainer._rng_state is not None:
-        reproducibility.load_rng_state(trainer._rng_state)
-        trainer._rng_state = None
-    if not any(isinstance(each, _FiniteFillerLoss) for each in state.callbacks):
-        state.callbacks.append(_FiniteFillerLoss())
-    if not trainer.accumulate_train_batch_on_tokens:
-        notice("Without `accumulate_train_batch_on_tokens`, the gradient depends on how a step is split. Turn it on.")
-
-
-class _FiniteFillerLoss(Callback):
-    """A stock model's mean over no targets is NaN, which would spoil the logged loss."""
-
-    def after_loss(self, state: State, logger: Logger) -> None:
-        tally = state.batch.get(TALLY) if isinstance(state.batch, dict) else None
-        if tally is not None and not any(tally.targets) and isinstance(state.loss, torch.Tensor):
-            state.loss = torch.nan_to_num(state.loss)
+def add_to_metric(metric: Any, **sums: Any) -> None:
+    """An update of a metric whose state is sums, by those sums."""
+    for name, value in sums.items():
+        setattr(metric, name, getattr(metric, name) + value.to(metric.device))
+    metric._update_count += 1
+    metric._computed = None

@@ -4,66 +4,65 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from composer.core import Precision, State, get_precision_context
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 from composer.models import HuggingFaceModel
 from composer.models.huggingface import maybe_get_underlying_model
 
 from padless.batches.flat import BOUNDS, is_flat
-from padless.model.backbone import Backbone, FlatOutput
-from padless.model.check import Abilities, check, refusal
+from padless.batches.layout import LayoutOptions
+from padless.composer.internals import add_to_metric
+from padless.model.backbone import Backbone
 from padless.model.flops import Flops
 from padless.model.hugging_face import HuggingFaceBackbone
-from padless.model.row import lay_out
-from padless.util.errors import PadlessError, notice
+from padless.model.runner import FP8_TOKEN_MULTIPLE, FlatRunner
 from padless.util.labels import IGNORED
 
 __all__ = ["CausalLM"]
 
 
 def _is_accuracy(metric: Any) -> bool:
-    return type(metric).__name__ == "TokenAccuracy" and type(metric).__module__.startswith("llmfoundry.")
+    return type(metric).__name__ == "TokenAccuracy" and type(metric).__module__.startswith(("llmfoundry.", "padless."))
 
 
 def _needs_logits(metric: Any) -> bool:
     return type(metric) not in (LanguageCrossEntropy, LanguagePerplexity) and not _is_accuracy(metric)
 
 
+def device_of(state: State) -> torch.device:
+    return state.device.tensor_to_device(torch.zeros(())).device
+
+
 class FlatRowModel(HuggingFaceModel):
     """Takes flat rows itself, and leaves every other batch to the stock class that follows it."""
 
     def take_flat_rows(self, backbone_class: type[Backbone], share_prefixes: bool) -> None:
-        if not isinstance(share_prefixes, bool):
-            raise PadlessError(f"`share_prefixes` is true or false, not {share_prefixes!r}.")
-        self._backbone = backbone_class(maybe_get_underlying_model(self.model))
-        self._share_prefixes = share_prefixes
-        self._abilities: Abilities | None = None
-        self._flops = Flops(self._backbone.inner, self._backbone.head())
+        backbone = backbone_class(maybe_get_underlying_model(self.model))
+        self.runner = FlatRunner(backbone, share_prefixes)
+        self._flops = Flops(backbone.inner, backbone.head())
         self.model_forward_args.add(BOUNDS)
 
     @property
     def takes_flat_rows(self) -> bool:
         """Whether it has passed the start-up check."""
-        return self._abilities is not None
+        return self.runner.abilities is not None
 
+    def layout_options(self, state: State, *, checks_again: bool) -> LayoutOptions:
+        """For a loader. All ranks ask together, since the answer may need the start-up check."""
+        if state.precision == Precision.AMP_FP8:
+            self.runner.token_multiple = FP8_TOKEN_MULTIPLE
+        if checks_again or not self.takes_flat_rows:
+            with get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False):
+                self.runner.run_check(self.model, device_of(state))
+        return self.runner.layout_options(self.training)
+
+    @torch.compiler.disable(recursive=False)
     def forward(self, batch: Any) -> Any:
         if not is_flat(batch):
             return super().forward(batch)
-        if self._abilities is None:  # Only now is the model on its device, sharded and in its precision.
-            self._abilities = check(self._backbone, self.model, batch["input_ids"].device)
-        shares = self._share_prefixes
-        if shares:
-            obstacle = self._backbone.why_not_share(self.training)
-            if not self._abilities.shares_prefixes:
-                obstacle = "the start-up check found that it changes this model's logits"
-            if obstacle:
-                notice(f"`share_prefixes` is off, since {obstacle}.")
-                shares = False
-        is_chunked = self.training and self._abilities.chunks_loss
-        is_chunked = is_chunked and not any(map(_needs_logits, self.get_metrics(is_train=True).values()))
-        try:
-            return self._backbone.run(self.model, lay_out(batch, shares_prefixes=shares), is_chunked=is_chunked)
-        except NotImplementedError as error:
-            raise refusal(self._backbone, str(error)) from error
+        needs_logits = not self.training or any(map(_needs_logits, self.get_metrics(is_train=True).values()))
+        device = batch["input_ids"].device
+        return self.runner(self.model, batch, device, is_training=self.training, needs_logits=needs_logits)
 
     def loss(self, outputs: Any, batch: Any) -> Any:
         return outputs["loss"] if is_flat(batch) else super().loss(outputs, batch)
@@ -76,24 +75,17 @@ class FlatRowModel(HuggingFaceModel):
         return outputs.get("logits", outputs)
 
     def update_metric(self, batch: Any, outputs: Any, metric: Any) -> Any:
-        if is_flat(batch) and isinstance(outputs, Mapping):
-            logits = _equivalent_logits(outputs, metric)
-            metric.update(
-                logits.to(metric.device), torch.where(outputs["targets"] == IGNORED, IGNORED, 0).to(metric.device)
-            )
-            return {}
-        return super().update_metric(batch, outputs, metric)
+        if not (is_flat(batch) and isinstance(outputs, Mapping)):
+            return super().update_metric(batch, outputs, metric)
+        targets = (outputs["targets"] != IGNORED).sum()
+        if _is_accuracy(metric):
+            add_to_metric(metric, correct_tokens=outputs["is_right"].sum(), total_tokens=targets)
+        else:
+            add_to_metric(metric, sum_loss=outputs["target_losses"].sum(), total_items=targets)
+        return {}
 
     def flops_per_batch(self, batch: Any) -> int:
         return self._flops(batch)
-
-
-def _equivalent_logits(outputs: FlatOutput | Mapping[str, Any], metric: Any) -> torch.Tensor:
-    """Logits for two classes, the right one first, on which the metric gives what it would on the real ones."""
-    if _is_accuracy(metric):
-        return torch.stack([outputs["is_right"], ~outputs["is_right"]], -1).float()[None]
-    losses = outputs["target_losses"].float()
-    return torch.stack([-losses, torch.log(-torch.expm1(-losses))], -1)[None]
 
 
 class CausalLM(FlatRowModel):

@@ -1,13 +1,34 @@
-"""Saving a file whole, into a folder or an object store."""
+"""Saving and fetching a whole file, through Composer's object stores."""
 
 import os
 import tempfile
 from pathlib import Path
 
-from composer.utils import dist, maybe_create_object_store_from_uri, parse_uri
+from composer.utils import (
+    MLFlowObjectStore,
+    ObjectStoreTransientError,
+    dist,
+    get_file,
+    maybe_create_object_store_from_uri,
+    parse_uri,
+    retry,
+)
+from composer.utils.object_store.mlflow_object_store import MLFLOW_DBFS_PATH_PREFIX
 
 from padless.util.disk import atomic_write
 from padless.util.errors import PadlessError
+
+_UPLOAD_ATTEMPTS = 4
+
+
+def fetch(address: str, destination: Path) -> None:
+    """Any one rank may call this by itself."""
+    backend, _, name = parse_uri(address)
+    if backend == "dbfs" and name.startswith(MLFLOW_DBFS_PATH_PREFIX):
+        # Left to make this store itself, Composer would wait for all the other ranks.
+        get_file(name, str(destination), MLFlowObjectStore(name), overwrite=True, progress_bar=False)
+    else:
+        get_file(address, str(destination), overwrite=True, progress_bar=False)
 
 
 class Destination:
@@ -33,5 +54,6 @@ class Destination:
         else:
             with tempfile.TemporaryDirectory(prefix="padless-") as scratch:
                 Path(scratch, name).write_bytes(content)
-                self._store.upload_object(parse_uri(address)[2], Path(scratch, name))
+                upload = retry(ObjectStoreTransientError, num_attempts=_UPLOAD_ATTEMPTS)(self._store.upload_object)
+                upload(parse_uri(address)[2], Path(scratch, name))
         return address

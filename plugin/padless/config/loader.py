@@ -5,11 +5,13 @@ from typing import Any
 
 from pydantic import Field
 
-from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys
+from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, TextConfig
 from padless.config.keys import Keys, as_dict
 from padless.config.options import CollatorOptions
 from padless.config.stock import translate_stock_keys
 from padless.util.errors import PadlessError, notice
+
+KINDS: dict[str, type[DatasetConfig]] = {"finetuning": FinetuningConfig, "text": TextConfig}
 
 
 class LoaderKeys(Keys):

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationConfig, StoppingCriteriaList
+from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
 
 from padless.config.evaluation import WHERE, EvaluationKeys
 from padless.evaluation.questions import Question
+from padless.model.caches import protect_cache_from_fsdp
+from padless.model.patching import patched_attributes
 from padless.util.errors import PadlessError, notice, suggest
 
 # Options that padding and neighbours cannot affect.
@@ -44,13 +46,11 @@ def batch_size_for(keys: EvaluationKeys) -> int:
     return 1 if unsafe else keys.batch_size
 
 
-class _UncopiedCache(DynamicCache):
-    """FSDP2 gives each layer a copy of a plain `DynamicCache`, so the model would forget all but its last token."""
-
-
 class Generator:
     def __init__(self, model: Any, keys: EvaluationKeys, questions: Sequence[Question], *, is_sharded: bool) -> None:
         self._model, self._tokenizer, self._stop, self._is_sharded = model, model.tokenizer, keys.stop, is_sharded
+        self._inner = next(each for each in model.modules() if isinstance(each, PreTrainedModel))
+        protect_cache_from_fsdp(self._inner)
         own = model.model.generation_config
         # A chat's reply ends in the template's end-of-turn token, which need not be EOS.
         last_tokens = {question.response_tokens[-1] for question in questions if question.response_tokens}
@@ -75,21 +75,16 @@ class Generator:
             texts = map(self._decode, rows[:, first:].tolist())
             return torch.tensor([any(stop in text for stop in self._stop) for text in texts], device=rows.device)
 
-        takes_cache = (
-            getattr(self._model.model, "_supports_cache_class", False) and not self._model.config.is_encoder_decoder
-        )
-        wants_cache = self._config.use_cache and not self._config.cache_implementation
-        cache = {"past_key_values": _UncopiedCache()} if self._is_sharded and takes_cache and wants_cache else {}
-        rows = self._model.generate(
-            ids,
-            attention_mask=mask,
-            generation_config=self._config,
-            use_model_defaults=False,
-            pad_token_id=min(self._ends, default=0),
-            stopping_criteria=StoppingCriteriaList([has_stopped] if self._stop else []),
-            synced_gpus=self._is_sharded,
-            **cache,
-        )
+        # transformers fills unset options from the model's own, which often sample.
+        with patched_attributes((self._inner, "generation_config", GenerationConfig())):
+            rows = self._model.generate(
+                ids,
+                attention_mask=mask,
+                generation_config=self._config,
+                pad_token_id=min(self._ends, default=0),
+                stopping_criteria=StoppingCriteriaList([has_stopped] if self._stop else []),
+                synced_gpus=self._is_sharded,
+            )
         texts = map(self._decode, rows[:, first:].tolist())
         return [text[: min((text.index(stop) for stop in self._stop if stop in text), default=None)] for text in texts]
 

@@ -24,7 +24,7 @@ class RankSequences(NamedTuple):
     sequences: list[Seq]
     sources: list[int]
     peers: list[list[int]] | None = None  # The lengths that each rank has, if they are known without asking.
-    step_has_targets: bool = True
+    step_targets: int | None = None  # Of all ranks, likewise.
     ledger: Counter[str] | None = None  # Of rows that were tokenised only now.
 
 

@@ -17,9 +17,9 @@ def open_feed(config: LoaderConfig, tokenizer: Any, global_batch_size: int, *, m
     """`may_download` allows a pass over remote data, for the lengths that packing needs."""
     dataset, common = config.dataset, (config, Tokenizer(tokenizer), global_batch_size)
     if dataset.is_streamed:
-        from padless.feeds.stream_order import StreamOrder  # Importing Streaming takes seconds.
-
         rows = StreamRows(dataset.stream_keys().values())
+        from padless.feeds.stream_order import StreamOrder  # Streaming is optional, and takes seconds to import.
+
         feed = (
             PackedStreamFeed(*common, rows, may_download=may_download) if dataset.packing else LazyFeed(*common, rows)
         )

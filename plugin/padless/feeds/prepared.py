@@ -46,7 +46,7 @@ class PreparedFeed(Feed):
         if not config.drop_last and all(each == int(each) for each in self._passes):
             self.whole_passes = [int(each) for each in self._passes]
         self._shares_prefixes = config.shares_prefixes
-        self._shortest_with_target = 1 if config.collator.mlm_probability else 2
+        self._may_be_targets = "length" if config.collator.mlm_probability else "trained"
         self._is_padded = config.is_padded
 
     @property
@@ -73,14 +73,12 @@ class PreparedFeed(Feed):
     def for_rank(self, epoch: int, step: int, rank: int, world_size: int) -> RankSequences:
         numbers, packs = self._plan.step(epoch, step)
         if world_size == 1:
-            sequences, sources = self._catalogue.sequences(numbers)
-            lengths = [len(each.tokens) for each in sequences]
-            return RankSequences(sequences, sources, [lengths], max(lengths) >= self._shortest_with_target)
-        all_lengths = self._catalogue.lengths(numbers)
-        by_rank = sequences_by_rank(self._deal(numbers, all_lengths, packs, world_size), world_size)
-        sequences, sources = self._catalogue.sequences(numbers[by_rank[rank]])
-        peers = [all_lengths[each].tolist() for each in by_rank]
-        return RankSequences(sequences, sources, peers, bool(all_lengths.max() >= self._shortest_with_target))
+            return RankSequences(*self._catalogue.sequences(numbers))
+        records = self._catalogue.records(numbers)[1]
+        lengths = records["length"].astype(np.int64)
+        by_rank = sequences_by_rank(self._deal(numbers, lengths, packs, world_size), world_size)
+        peers, targets = [lengths[each].tolist() for each in by_rank], int(records[self._may_be_targets].sum())
+        return RankSequences(*self._catalogue.sequences(numbers[by_rank[rank]]), peers, targets)
 
     def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
         return self._deal(sequences, self._catalogue.lengths(sequences), packs, world_size)

@@ -1,15 +1,14 @@
 """Splitting a batch, into as many microbatches on every rank."""
 
-import dataclasses
 from typing import Any
 
-import numpy as np
 import torch
 
 from padless.batches.collators import Collator, filler
 from padless.batches.flat import Batch, flat_bounds, is_flat
-from padless.batches.tally import TALLY, Tally
-from padless.loader.distributed import highest_on_any_rank
+from padless.batches.layout import HostRow, LayoutOptions
+from padless.batches.tally import TALLY, Tally, with_host_row, with_tally
+from padless.loader.distributed import reduce_over_ranks
 from padless.plan.splitting import microbatches_needed, split
 from padless.util.ranges import bounds_of
 
@@ -20,7 +19,8 @@ class Splitter:
     def __init__(self, collator: Collator, max_seq_len: int, *, shares_prefixes: bool) -> None:
         self._collator, self._max_seq_len, self._shares_prefixes = collator, max_seq_len, shares_prefixes
 
-    def __call__(self, batch: Batch, size: int | float) -> list[Batch]:
+    def __call__(self, batch: Batch, size: int | float, options: LayoutOptions | None = None) -> list[Batch]:
+        """With the `options` of the model, each flat row is also laid out for it."""
         tally: Tally = batch[TALLY]
         budget = max(1, int(size * (self._max_seq_len if is_flat(batch) else 1)))
 
@@ -28,20 +28,19 @@ class Splitter:
             return lengths if is_flat(batch) else [1] * len(lengths)
 
         count = max(microbatches_needed(sizes(lengths), budget) for lengths in tally.peers or [tally.lengths])
-        has_targets = tally.step_has_targets
+        has_targets = bool(tally.step_targets)
         if tally.peers is None:
-            count, targets = highest_on_any_rank([count, sum(tally.targets)])
+            count, targets = reduce_over_ranks([count, sum(tally.targets)], "MAX")
             has_targets = targets > 0
         if count == 1:
-            parts = [batch]
+            parts = [with_tally(batch, is_replica=False)]
         else:
-            tokens = None
-            if self._shares_prefixes and is_flat(batch) and tally.lengths:
-                tokens = np.split(batch["input_ids"][0].cpu().numpy(), np.cumsum(tally.lengths[:-1], dtype=np.int64))
+            may_share = self._shares_prefixes and is_flat(batch) and tally.lengths
+            tokens = HostRow(batch).sequences() if may_share else None
             parts = [self._select(batch, chosen) for chosen in split(sizes(tally.lengths), budget, count, tokens)]
         if not has_targets:
-            parts[0] = {**parts[0], TALLY: dataclasses.replace(parts[0][TALLY], targets_against_zero_division=1)}
-        return parts
+            parts[0] = with_tally(parts[0], targets_against_zero_division=1)
+        return [with_host_row(part, options) for part in parts]
 
     def _select(self, batch: Batch, chosen: list[int]) -> Batch:
         if not chosen:

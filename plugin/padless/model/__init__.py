@@ -1,1 +1,1 @@
-"""Running a language model on a flat row. All but `composer` needs torch and transformers alone."""
+"""Running a language model on a flat row. Needs torch, transformers and numpy alone."""

@@ -1,22 +1,44 @@
-"""Flat rows in transformers' models. Needs torch and transformers alone."""
+"""Flat rows in transformers' models, of version 4.51 and 5."""
 
-from contextvars import ContextVar
-from typing import Any
+import inspect
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
-from padless.model.attention import Layout, Rules, attend, in_compute_type, masked_attention
-from padless.model.backbone import Backbone, Change, patched_attributes
-from padless.model.row import Row
+from padless.model.attention.attend import attend
+from padless.model.attention.rules import Rules
+from padless.model.backbone import Backbone
+from padless.model.caches import protect_cache_from_fsdp
+from padless.model.inputs import FlatInputs
+from padless.model.patching import Patch, is_checkpointed, patched_attributes
 
 ATTENTION_NAME = "padless"
 
-_is_flat = ContextVar("is_flat", default=False)
+_HAS_MASK_INTERFACE = hasattr(transformers, "AttentionMaskInterface")
 
 
-def attention(
+class _Reach(NamedTuple):
+    """Stands for a mask, of which only the limits on what a query sees are needed."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+
+def _mask(config: Any = None, local_size: int | None = None, use_vmap: bool = False, **unused: Any) -> _Reach | None:
+    if use_vmap:
+        raise NotImplementedError("its attention mask has a pattern of its own")
+    if local_size is None:
+        return None
+    return _Reach(chunk=local_size) if local_size == getattr(config, "attention_chunk_size", 0) else _Reach(local_size)
+
+
+def _no_mask(*arguments: Any, **keywords: Any) -> None:
+    return None
+
+
+def _attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -26,74 +48,73 @@ def attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    head_mask: Any = None,
-    padless_layout: Layout | None = None,
-    **unused: Any,
+    s_aux: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    """The layout comes as an argument, since a checkpointed layer runs again when `forward` is long over."""
+    inputs: FlatInputs = module.padless_inputs
+    if inputs.wants_gradients and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or is_checkpointed()):
+        raise NotImplementedError("its layers are checkpointed by other means than `torch.utils.checkpoint`")
     if scaling is None:  # GPT-2 leaves this to its own function.
         scaling = query.shape[-1] ** -0.5 if getattr(module, "scale_attn_weights", True) else 1.0
         if getattr(module, "scale_attn_by_inverse_layer_idx", False):
             scaling /= module.layer_idx + 1
-    rules = Rules(scaling, dropout, sliding_window, softcap)
-    layout = next((each for each in (padless_layout, head_mask, attention_mask) if isinstance(each, Layout)), None)
-    if layout is not None:
-        query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-        return attend(query, key, value, layout, rules)[None], None
-    if _is_flat.get():
-        raise NotImplementedError("its layers do not hand their arguments on to the attention function")
-    return _attend_in_rows(query, key, value, attention_mask, rules).transpose(1, 2).contiguous(), None
+    reach = (
+        attention_mask
+        if isinstance(attention_mask, _Reach)
+        else _Reach(None if _HAS_MASK_INTERFACE else sliding_window)
+    )
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    rules = Rules(scaling, dropout, reach.window, reach.chunk, softcap)
+    return attend(query, key, value, inputs.handle, rules, s_aux)[None], None
 
 
-def _attend_in_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rules: Rules) -> Tensor:
-    """Padded batches and decoding, for which the model has built a mask that includes any window."""
-    query, key, value = in_compute_type(query, key, value)
-    queries, keys, groups = query.shape[2], key.shape[2], query.shape[1] // key.shape[1]
-    if groups > 1:
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    is_seen = None if mask is None else mask[..., :keys] > torch.finfo(mask.dtype).min / 2
-    if is_seen is None or is_seen.shape[-2] < queries:  # GPT-2's mask marks only the padding.
-        causal = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-        is_seen = causal if is_seen is None else is_seen & causal
-    # Left padding sees nothing, which would give NaN.
-    return masked_attention(query, key, value, is_seen | ~is_seen.any(-1, keepdim=True), rules)
+transformers.AttentionInterface.register(ATTENTION_NAME, _attention)
+if _HAS_MASK_INTERFACE:
+    transformers.AttentionMaskInterface.register(ATTENTION_NAME, _mask)
 
 
-AttentionInterface.register(ATTENTION_NAME, attention)
+def _uses_attention_interface(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
 class HuggingFaceBackbone(Backbone):
     def __init__(self, inner: Any) -> None:
         super().__init__(inner)
-        self._family = inner.config.model_type
-        self._mask_makers = [each for each in inner.modules() if hasattr(type(each), "_update_causal_mask")]
-        self._decoder = inner.base_model
-        inner.config._attn_implementation = ATTENTION_NAME
-        if self._family == "gpt2":
-            self._decoder._attn_implementation = ATTENTION_NAME
+        modules = list(inner.modules())
+        self._attentions = [each for each in modules if _uses_attention_interface(each)]
+        self._configs = list({id(each.config): each.config for each in modules if hasattr(each, "config")}.values())
+        self._mask_makers = [each for each in modules if hasattr(type(each), "_update_causal_mask")]
+        self._name_keepers = [each for each in modules if "_attn_implementation" in vars(each)]
+        if inner.config.model_type == "gpt2":
             self.longest_sequence = inner.config.n_positions
+        protect_cache_from_fsdp(inner)
 
-    def call(self, model: nn.Module, row: Row) -> Any:
-        # GPT-2 hands its layers no keywords, and GPT-NeoX drops them under checkpointing: there it goes as a mask.
-        as_mask = row.layout if self._family == "gpt_neox" else None
-        changes: list[Change] = [(each, "_update_causal_mask", lambda *_, **__: as_mask) for each in self._mask_makers]
-        keywords = {} if self._family in ("gpt2", "gpt_neox") else {"padless_layout": row.layout}
-        if self._family == "gpt2":
-            changes.append((self._decoder, "get_head_mask", lambda _, layers: [row.layout] * layers))
-        token = _is_flat.set(True)
-        try:
-            with patched_attributes(*changes):
-                return model(
-                    input_ids=row.input_ids,
-                    position_ids=row.position_ids,
-                    use_cache=False,
-                    return_dict=True,
-                    **keywords,
-                )
-        finally:
-            _is_flat.reset(token)
+    def attention_named(self, name: str) -> list[Patch]:
+        patches: list[Patch] = [(each, "_attn_implementation_internal", name) for each in self._configs]
+        return patches + [(each, "_attn_implementation", name) for each in self._name_keepers]
 
-    def call_unchanged(self, model: nn.Module, input_ids: Tensor) -> Tensor:
-        with patched_attributes((self.inner.config, "_attn_implementation_internal", "eager")):
+    def patches(self, inputs: FlatInputs) -> list[Patch]:
+        if not self._attentions:
+            raise self.refusal("it has an attention of its own, in which examples would see each other")
+        return [
+            *self.attention_named(ATTENTION_NAME),
+            *((each, "_update_causal_mask", _no_mask) for each in self._mask_makers),
+            *((each, "padless_inputs", inputs) for each in self._attentions),
+        ]
+
+    def arguments(self, inputs: FlatInputs) -> dict[str, Any]:
+        # Without a mask, transformers would wait for the device, to look for packed sequences in the positions.
+        return {
+            "input_ids": inputs.input_ids,
+            "position_ids": inputs.position_ids,
+            "attention_mask": inputs.is_real,
+            "use_cache": False,
+            "return_dict": True,
+        }
+
+    def call_unchanged(self, model: nn.Module, input_ids: Tensor, *, is_fused: bool) -> Tensor:
+        name = "sdpa" if is_fused and self.inner._supports_sdpa else "eager"
+        with patched_attributes(*self.attention_named(name) if self._attentions else ()):
             mask = torch.ones_like(input_ids)
             return model(input_ids=input_ids, attention_mask=mask, use_cache=False, return_dict=True).logits

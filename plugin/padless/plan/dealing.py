@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from padless.plan.prefixes import LEAST_SAVING, Prefixes, find_prefixes
+from padless.util.errors import PadlessError
 
 # The length at which attention costs as much as the rest of the model: 7,800 for SmolLM2-135M, more for larger ones.
 _ATTENTION_BREAKS_EVEN = 8192
@@ -13,6 +14,13 @@ _ATTENTION_BREAKS_EVEN = 8192
 _MOST_TRADES, _TRADING_PARTNERS, _TRADED_EACH = 32, 8, 5
 _EVEN_ENOUGH = 0.995
 _SUBSETS = (np.arange(1 << 2 * _TRADED_EACH)[:, None] >> np.arange(2 * _TRADED_EACH) & 1).astype(np.float64)
+
+
+def count_data_ranks(world_size: int, replication: int) -> int:
+    """How many ranks get batches of their own."""
+    if world_size % replication:
+        raise PadlessError(f"`replication: {replication}` must divide the number of ranks, {world_size}.")
+    return world_size // replication
 
 
 def cost(lengths: np.ndarray) -> np.ndarray:

@@ -10,11 +10,11 @@ from padless.config.dataset import FinetuningConfig
 from padless.examples.encoded import TOKEN_ENTRIES
 from padless.feeds.feed import Feed
 from padless.feeds.prepared import PreparedFeed
+from padless.feeds.warnings import ledger_warnings
 from padless.plan.dealing import cost, sequences_by_rank
 from padless.plan.prefixes import computed_tokens
 from padless.plan.splitting import microbatches_needed, split
 from padless.reports.run import Run
-from padless.reports.warnings import ledger_warnings
 from padless.store.catalogue import Catalogue
 from padless.store.reader import Store
 
@@ -133,14 +133,14 @@ def _first_steps(feed: Feed) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> dict[str, Any]:
     """What depends on the deal. In a long epoch, the first steps stand for all."""
     feed, limit = run.feed, run.feed.config.dataset.max_seq_len
-    device_batch = max(1, feed.global_batch_size // run.world_size)
+    device_batch = max(1, feed.global_batch_size // run.data_ranks)
     budget = min(run.microbatch_size or device_batch, device_batch) * limit
     shares_prefixes = feed.config.shares_prefixes and isinstance(feed, PreparedFeed)
     busy: list[tuple[float, float]] = []
     real = computed = to_longest = 0
     for numbers, packs in _first_steps(feed):
         lengths = catalogue.lengths(numbers)
-        by_rank = sequences_by_rank(feed.owners(numbers, packs, run.world_size), run.world_size)
+        by_rank = sequences_by_rank(feed.owners(numbers, packs, run.data_ranks), run.data_ranks)
         work = [cost(lengths[indices]).sum() for indices in by_rank]
         real += int(lengths.sum())
         to_longest += sum(
@@ -161,7 +161,7 @@ def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> 
     mean, highest = np.sum(busy, axis=0) if busy else (1, 1)
     padded = sequences * feed.config.padded_row_tokens
     return {
-        "world_size": run.world_size,
+        "world_size": run.data_ranks * feed.config.dataset.replication,
         "rank_balance": float(mean / highest),
         "computed_tokens": round(fed * (to_longest if feed.config.is_padded else computed) / max(real, 1)),
         "stock_padding": {"default": padded - fed, "pad_to_longest": round(fed * to_longest / max(real, 1)) - fed},

@@ -26,7 +26,7 @@ class Totals(NamedTuple):
 class Run:
     feed: Feed
     duration: str | int = "1ep"
-    world_size: int = 1
+    data_ranks: int = 1
     microbatch_size: int | None = None
     subset_steps: int = -1
 
@@ -104,7 +104,7 @@ class Run:
         )
         for step in range(self.steps_per_epoch):
             batches = [
-                make_batch(feed.for_rank(epoch, step, rank, self.world_size), collator, epoch)
-                for rank in range(self.world_size)
+                make_batch(feed.for_rank(epoch, step, rank, self.data_ranks), collator, epoch)
+                for rank in range(self.data_ranks)
             ]
             yield np.array([[1, sum(map(count_samples, batches)), sum(count(each)["total"] for each in batches)]])

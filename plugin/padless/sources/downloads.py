@@ -8,6 +8,7 @@ from filelock import FileLock
 
 from padless.util.disk import digest
 from padless.util.errors import PadlessError
+from padless.util.extensions import is_installed
 
 _SPLIT_EXTENSIONS = (".csv", ".json", ".jsonl", ".parquet")  # In the order that Foundry tries them.
 
@@ -16,10 +17,21 @@ def is_address(name: str) -> bool:
     return "://" in name or name.startswith("dbfs:")
 
 
+def _fetch(address: str, destination: Path) -> None:
+    """Where Composer is installed, an address means what it does there, with the same credentials."""
+    if is_installed("composer"):
+        from padless.composer.object_stores import fetch
+
+        fetch(address, destination)
+    else:
+        import fsspec
+
+        file_system, name = fsspec.url_to_fs(address)
+        file_system.get_file(name, str(destination))
+
+
 def download(address: str, cache: Path) -> Path:
     """Fetch the file afresh, as it may have changed. Ranks that ask at the same time share one download."""
-    from composer.utils import get_file
-
     asked = time.time()
     path = cache / "downloads" / digest(address) / (PurePosixPath(urlsplit(address).path).name or "data")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -27,7 +39,7 @@ def download(address: str, cache: Path) -> Path:
         if not path.exists() or path.stat().st_ctime < asked:
             draft = path.parent / ".draft"
             try:
-                get_file(address, str(draft), overwrite=True, progress_bar=False)
+                _fetch(address, draft)
             except Exception as error:  # Each cloud client has errors of its own.
                 raise PadlessError(f"Cannot fetch {address}: {error}. Check the address and credentials.") from error
             draft.replace(path)

@@ -13,6 +13,7 @@ from typing import Any
 from padless.sources.rows import Block, Row
 from padless.util.disk import digest
 from padless.util.errors import PadlessError
+from padless.util.extensions import require
 from padless.util.ranges import bounds_of
 
 DOWNLOAD_DEFAULTS = {"download_retry": 2, "download_timeout": 60, "validate_hash": None, "keep_zip": False}
@@ -55,6 +56,7 @@ class MdsFolder:
 
     @cached_property
     def shards(self) -> list[dict[str, Any]]:
+        require("streaming", f"Reading the MDS shards of {self.name}")
         try:
             with self._stream("index.json") as stream:
                 from streaming.base.world import World

@@ -62,8 +62,12 @@ class ShardCache(StreamingDataset):
 def open_shard_cache(
     streams: Sequence[StreamKeys], folders: Sequence[MdsFolder], cache_dir: Path, limit: int | str | None, role: str
 ) -> ShardCache:
+    # Streaming keeps its books for each node, so nodes that share `cache_dir` must not share a folder in it.
+    node = int(os.environ.get("NODE_RANK") or os.environ.get("GROUP_RANK") or 0)
+    shards = cache_dir / ("shards" if node == 0 else f"shards-node{node}")
+
     def stream(keys: StreamKeys, folder: MdsFolder, number: int) -> Stream:
-        local = keys.local or str(cache_dir / "shards" / digest([folder.name, folder.identity, role, number]))
+        local = keys.local or str(shards / digest([folder.name, folder.identity, role, number]))
         return Stream(**keys.model_dump(include={"remote", "split", *DOWNLOAD_DEFAULTS}), local=local)
 
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import Any
 
 from padless.util.errors import PadlessError, suggest
@@ -15,3 +16,15 @@ def choose(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
     if name not in installed.names:
         raise PadlessError(f"There is no {kind} named `{name}`. {suggest(name, {*built_in, *installed.names})}")
     return installed[name].load()
+
+
+def is_installed(package: str) -> bool:
+    return getattr(find_spec(package), "origin", None) is not None  # A mere folder of that name has no origin.
+
+
+def require(package: str, purpose: str) -> None:
+    """For a package that padless-core has as the extra of the same name."""
+    if not is_installed(package):
+        raise PadlessError(
+            f"{purpose} needs `{package}`, which is not installed. Add padless-core's extra `{package}`."
+        )

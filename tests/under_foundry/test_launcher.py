@@ -1,11 +1,12 @@
 """Real runs under the `composer` launcher."""
 
+import copy
 from pathlib import Path
 
 import pytest
 
-from helpers import ask, pairs, read_rows, run_config, write_mds, write_rows
-from runs import launch, launcher, train
+from helpers import ROOT, ask, pairs, read_rows, run_config, save_yaml, write_mds, write_rows
+from runs import launch, launch_nodes, launcher, train
 
 EVAL_LOSS = "metrics/eval/LanguageCrossEntropy"
 F1 = "metrics/generation/eval/token_f1"
@@ -40,7 +41,7 @@ def parity(tiny, tmp_path_factory):
             tiny, {}, **loaders, device_train_microbatch_size=1, device_eval_batch_size=2, eval_first=True
         )
         whole["model"]["name"] = model
-        whole["optimizer"]["lr"] = 0.01
+        whole["optimizer"] = {"name": "sgd", "lr": 0.3}
         return whole
 
     ours = config("padless_causal_lm", "padless_finetuning")
@@ -66,6 +67,7 @@ def test_one_and_two_ranks_log_the_stock_losses_and_write_the_same_predictions(p
         record = launch(config, ranks, f"on{ranks}")
         assert record.losses == pytest.approx(stock.losses, rel=1e-5)
         assert len(record.losses) == 5
+        assert record.has_the_weights_of(stock, 1e-5)
         for name in (EVAL_LOSS, "metrics/eval/TokenAccuracy", "metrics/train/LanguagePerplexity"):
             assert record.values(name) == pytest.approx(stock.values(name), rel=1e-4)
         assert record.totals == stock.totals
@@ -83,10 +85,11 @@ def test_fsdp2_trains_evaluates_and_resumes_from_a_sharded_checkpoint(parity):
     expected = written()
     fsdp = {"activation_checkpointing": True, "state_dict_type": "sharded"}
     config = {**config, "fsdp_config": fsdp, "save_folder": "saved", "save_interval": "2ba"}
+    config["optimizer"] = {"name": "sgd", "lr": 0.3 / 2}  # gloo sums gradients where FSDP2 asks for their mean.
     whole = launch(config, 2, "whole", FSDP_VERSION="2")
-    # gloo sums gradients where FSDP asks for their mean, which Adam all but cancels.
-    assert whole.losses == pytest.approx(stock.losses, rel=1e-3)
-    assert whole.values(EVAL_LOSS) == pytest.approx(stock.values(EVAL_LOSS), rel=1e-3)
+    assert whole.has_the_weights_of(stock, 1e-5)
+    assert whole.losses == pytest.approx(stock.losses, rel=1e-4)
+    assert whole.values(EVAL_LOSS) == pytest.approx(stock.values(EVAL_LOSS), rel=1e-4)
     assert written() == expected
     resumed = launch({**config, "save_folder": None, "load_path": "saved/ep0-ba2"}, 2, "resumed", FSDP_VERSION="2")
     assert resumed.losses == whole.losses[2:]
@@ -136,6 +139,48 @@ def test_remote_shards_with_a_small_cache_survive_a_kill_and_resume_on_one_rank_
         assert resumed.steps == {step: fed for step, fed in whole.steps.items() if step > 4}
         assert resumed.losses == pytest.approx(whole.losses[4:], rel=1e-4)
     assert sum(path.stat().st_size for path in Path("local").glob("*.mds")) <= dataset["cache_limit"]
+
+
+def test_two_nodes_with_their_own_caches_give_the_losses_and_weights_of_one_rank(parity):
+    config, stock = parity
+    record = launch_nodes({**config, "callbacks": {}}, 2)
+    assert record.losses == pytest.approx(stock.losses, rel=1e-5)
+    assert record.has_the_weights_of(stock, 1e-5)
+    assert all(any(Path(f"record-node{node}/cache/stores").iterdir()) for node in range(2))
+
+
+def test_two_replicas_train_as_one_rank_and_are_counted_once(parity):
+    config, stock = copy.deepcopy(parity)
+    config["global_train_batch_size"] *= 2  # Foundry divides it among all ranks, replicas too.
+    config["train_loader"]["dataset"]["replication"] = config["eval_loader"]["dataset"]["replication"] = 2
+    record = launch(config, 2)
+    assert record.losses == pytest.approx(stock.losses, rel=1e-5)
+    assert record.values(EVAL_LOSS) == pytest.approx(stock.values(EVAL_LOSS), rel=1e-4)
+    assert record.has_the_weights_of(stock, 1e-5)
+    assert record.totals == stock.totals
+    plan = ask("plan", save_yaml(config), "--world-size", 2)
+    assert (plan["world_size"], plan["run"]) == (2, {"max_duration": "1ep", **stock.totals})
+
+
+@pytest.mark.parametrize("name", ["padless_causal_lm", "padless_mpt"])
+def test_fsdp1_with_auto_microbatching_survives_an_overflow_on_one_rank_at_step_5(tiny, name):
+    dataset = {"path": write_rows("a.jsonl", pairs(56, 30))}
+    config = run_config(tiny, dataset, global_train_batch_size=8, optimizer={"name": "sgd", "lr": 0.1})
+    if name == "padless_mpt":
+        config["model"] = {"name": name, "d_model": 32, "n_heads": 4, "n_layers": 2, "vocab_size": 512}
+    one_rank = train(config, "one")
+    config.update(
+        fsdp_config={"mixed_precision": "PURE", "activation_checkpointing": True},
+        precision="amp_bf16",
+        device_train_microbatch_size="auto",
+        dist_timeout=60,
+        code_paths=[str(ROOT / "tests" / "as_on_gpus.py")],
+        callbacks={"overflow": {"rank": 1, "steps": [5]}},
+    )
+    record = launch(config, 2)
+    assert record.values("trainer/device_train_microbatch_size") == [4, 4, 4, 4, 2, 2, 2]
+    assert record.losses == pytest.approx(one_rank.losses, rel=2e-2)
+    assert record.has_the_weights_of(one_rank, 3e-3)
 
 
 WAITING = """

@@ -8,11 +8,14 @@ import torch
 from composer import Trainer
 from composer.loggers import InMemoryLogger
 from composer.models import HuggingFaceModel
+from llmfoundry.utils.builders import build_eval_loaders
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForMaskedLM, T5Config
 
 import padless
-from helpers import ROOT, ask, command, loader, on_ranks, pairs, read_rows, run_config, words, write_rows
+from helpers import ROOT, ask, command, loader, on_ranks, one_epoch, pairs, read_rows, run_config, words, write_rows
 from padless import PadlessError
+from padless_foundry.causal_lm import PadlessCausalLM
+from padless_foundry.transform import transform
 from runs import train
 from tiny_models import example, gradient, loss_alone, tiny_model, with_reference
 
@@ -165,6 +168,7 @@ def test_hf_checkpointer_output_loads_in_plain_transformers_and_icl_tasks_score_
     config["optimizer"]["lr"] = 0.03
     if is_lora:
         config["model"]["peft_config"] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 4}
+        config["model"]["peft_config"].update(target_modules=["q_proj", "v_proj", "down_proj"], lora_alpha=32)
     config["callbacks"] = {"hf_checkpointer": {"save_folder": "hf", "save_interval": "1ep", "precision": "float32"}}
     record = train(config)
     (folder,) = Path("hf/huggingface").iterdir()
@@ -174,7 +178,7 @@ def test_hf_checkpointer_output_loads_in_plain_transformers_and_icl_tasks_score_
         saved(torch.tensor([list(map(int, row["prompt"].split()))])).logits[0, -1].argmax() == 5 for row in pairs(5)
     ]
     assert record.values("metrics/task/0-shot/InContextLearningLMAccuracy") == pytest.approx([int(sum(right)) / 5])
-    assert is_lora or any(right)
+    assert any(right)
 
 
 def test_t5_trains_through_foundry(numbers):
@@ -235,3 +239,22 @@ def test_plain_composer_resumes_bit_identically_with_dropout(numbers):
         return torch.cat([each.flatten() for each in model.parameters()])
 
     assert torch.equal(run(save_folder="saved", save_interval="2ba"), run(load_path="saved/ep0-ba2-rank0.pt"))
+
+
+def test_foundrys_eval_command_scores_every_row_in_spite_of_drop_last(numbers):
+    dataset = {"path": write_rows("a.jsonl", pairs(5)), "max_seq_len": 64}
+    (evaluator,) = build_eval_loaders({"name": "padless_finetuning", "dataset": dataset, "drop_last": True}, numbers, 2)
+    assert len(one_epoch(evaluator.dataloader)) == 5
+
+
+def test_tensor_parallelism_without_replication_is_refused_before_anything_loads(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    config = run_config("none", {"path": "a.jsonl"}, tp_config={"strategy": "ffn", "tensor_parallel_degree": 2})
+    with pytest.raises(PadlessError, match=r"`train_loader.dataset.replication` is 1. Set it to 2"):
+        transform(config)
+    config["train_loader"]["dataset"]["replication"] = 2
+    assert transform(config) is config
+
+
+def test_the_attention_that_the_yaml_names_is_kept(tiny, numbers):
+    assert PadlessCausalLM(numbers, tiny, attn_implementation="sdpa").config._attn_implementation == "sdpa"

@@ -1,0 +1,61 @@
+"""Where Composer's loader is in its data."""
+
+from padless.composer.internals import CallingTrainer
+from padless.loader.batches import Positions, RankBatches
+from padless.loader.state import Position
+
+
+class Cursor(Positions):
+    """Under a trainer, the position is its clock's. Read in any other way, the loader keeps count itself.
+
+    Neither moves the other, so a look at a batch never changes what is trained.
+    """
+
+    def __init__(self, batches: RankBatches) -> None:
+        super().__init__(batches)
+        self._is_evaluation, self._steps_per_epoch = batches.feed.config.keys.evaluation, len(batches)
+        self.opens_at = self._counted = Position()  # Without a trainer: where reading begins, and how far it has come.
+        self._loaded: Position | None = None  # Until a trainer has begun from it.
+        self._trainer: CallingTrainer | None = None
+        # A state may be loaded without its clock. The data then leads by some steps, to the end of that epoch.
+        self._lead = Position()
+
+    def set_epoch(self, epoch: int) -> None:
+        # To an eval loader, Composer passes the training step.
+        if not self._is_evaluation and epoch != self.opens_at.epoch:
+            self.opens_at = self._counted = Position(epoch, 0)
+
+    def seek(self, position: Position) -> None:
+        self.opens_at = self._counted = self._loaded = position
+        self._trainer = None
+
+    def count(self, following: Position) -> None:
+        """Without a trainer, all before this step has been read."""
+        if not self._is_evaluation:
+            self._counted = following
+            if following.step >= self._steps_per_epoch:
+                self.opens_at = Position(following.epoch + 1, 0)
+
+    def follow(self, trainer: CallingTrainer) -> Position:
+        """Take the position from this trainer's clock, from now on."""
+        clock = _clock(trainer)
+        is_new = self._trainer is None or self._trainer.trainer is not trainer.trainer
+        if self._loaded and self._loaded.epoch == clock.epoch and not trainer.has_reset_time:
+            self._lead = Position(clock.epoch, self._loaded.step - clock.step)
+        elif is_new and not (self._loaded or trainer.trainer.spin_dataloaders):  # Composer's way to restart the data.
+            self._lead = Position(clock.epoch, -clock.step)
+        elif is_new or clock.step == 0:
+            self._lead = Position()
+        self._loaded, self._trainer = None, trainer
+        return self.position(None)
+
+    def position(self, samples_in_epoch: int | None) -> Position:
+        if self._trainer is not None and self._trainer.is_alive:
+            epoch, step = _clock(self._trainer)
+            return Position(epoch, step + (self._lead.step if epoch == self._lead.epoch else 0))
+        is_between_epochs = samples_in_epoch == 0 and self._counted.step >= self._steps_per_epoch
+        return Position(self._counted.epoch + 1, 0) if is_between_epochs else self._counted
+
+
+def _clock(trainer: CallingTrainer) -> Position:
+    return Position(int(trainer.state.timestamp.epoch), int(trainer.state.timestamp.batch_in_epoch))

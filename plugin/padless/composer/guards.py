@@ -1,0 +1,52 @@
+"""What must hold of a run for it to be exact, checked before its first batch."""
+
+import torch
+from composer.core import Callback, State
+from composer.loggers import Logger
+
+from padless.batches.flat import BOUNDS
+from padless.batches.tally import TALLY
+from padless.composer.internals import CallingTrainer
+from padless.util.errors import PadlessError, notice
+
+
+def leaking_pair_error(model: str) -> PadlessError:
+    return PadlessError(
+        f"A padding-free loader cannot feed {model}: the examples of a flat row would attend to each other. Set the "
+        "model's `name` to `padless_causal_lm` or `padless_mpt` (in Python, wrap it in `padless.CausalLM`), or give "
+        "the loader `collator: padded`."
+    )
+
+
+def check_model_reads_flat_rows(trainer: CallingTrainer) -> None:
+    """A `HuggingFaceModel` drops the keys that it does not list. What any other model does is its author's affair."""
+    if BOUNDS not in getattr(trainer.model, "model_forward_args", [BOUNDS]):
+        raise leaking_pair_error(type(trainer.model).__name__)
+
+
+def check_replication(replication: int, tensor_parallel_degree: int, where: str) -> None:
+    if tensor_parallel_degree > 1 and replication != tensor_parallel_degree:
+        raise PadlessError(
+            f"The {tensor_parallel_degree} ranks of a tensor-parallel group must get the same batch, and "
+            f"`{where}.replication` is {replication}. Set it to {tensor_parallel_degree}."
+        )
+
+
+def tensor_parallel_degree(state: State) -> int:
+    return state.tp_config.tensor_parallel_degree if state.tp_config else 1
+
+
+def guard_training(trainer: CallingTrainer) -> None:
+    if not any(isinstance(each, _FiniteFillerLoss) for each in trainer.state.callbacks):
+        trainer.state.callbacks.append(_FiniteFillerLoss())
+    if not trainer.trainer.accumulate_train_batch_on_tokens:
+        notice("Without `accumulate_train_batch_on_tokens`, the gradient depends on how a step is split. Turn it on.")
+
+
+class _FiniteFillerLoss(Callback):
+    """A stock model's mean over no targets is NaN, which would spoil the logged loss."""
+
+    def after_loss(self, state: State, logger: Logger) -> None:
+        tally = state.batch.get(TALLY) if isinstance(state.batch, dict) else None
+        if tally is not None and not any(tally.targets) and isinstance(state.loss, torch.Tensor):
+            state.loss = torch.nan_to_num(state.loss)

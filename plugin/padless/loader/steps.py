@@ -1,0 +1,131 @@
+"""The loader for a training loop of one's own."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from padless.batches.collators import BUILT_IN
+from padless.batches.flat import Batch
+from padless.batches.layout import LayoutOptions
+from padless.batches.tally import TALLY, with_tally
+from padless.config.loader import KINDS, parse_loader
+from padless.loader.batches import BatchLoader, Positions, RankBatches
+from padless.loader.distributed import has_peers, rank_and_world_size, reduce_over_ranks
+from padless.loader.state import Position, load_state, save_state
+from padless.util.errors import PadlessError, suggest
+
+__all__ = ["Steps"]
+
+_AFRESH = "To start the data afresh, load no state."
+
+
+class Step:
+    """This rank's microbatches of one optimizer update. Every rank has as many."""
+
+    def __init__(self, microbatches: list[Batch], targets: int, when_done: Callable[[], None]) -> None:
+        self._microbatches, self._when_done = microbatches, when_done
+        self.targets = targets  # Over all ranks.
+
+    def __len__(self) -> int:
+        return len(self._microbatches)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._microbatches[index]
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from self._microbatches
+        self._when_done()
+
+
+class Steps:
+    """Iterating gives the rest of the current epoch. `dataset` and `keys` are those of a loader's YAML.
+
+    `microbatch_size` counts rows of `max_seq_len` tokens, and by default a rank's whole batch is one microbatch.
+    `rank` and `world_size` are those of torch's default process group, unless they are given.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        tokenizer: Any,
+        dataset: Any,
+        *,
+        global_batch_size: int,
+        microbatch_size: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **keys: Any,
+    ) -> None:
+        if kind not in KINDS:
+            raise PadlessError(f"There is no kind of data named {kind!r}. {suggest(kind, KINDS)}")
+        if (rank is None) != (world_size is None):
+            raise PadlessError("Give both `rank` and `world_size`, or neither.")
+        if rank is None or world_size is None:
+            rank, world_size = rank_and_world_size()
+        if microbatch_size is None and isinstance(global_batch_size, int):
+            microbatch_size = global_batch_size
+        sizes = {"global_batch_size": global_batch_size, "microbatch_size": microbatch_size, "world_size": world_size}
+        for name, value in sizes.items():
+            if type(value) is not int or value < 1:
+                raise PadlessError(f"`{name}` must be a whole number from 1, not {value!r}.")
+        if rank not in range(world_size):
+            raise PadlessError(f"`rank` must be from 0 to {world_size - 1}, not {rank!r}.")
+        self._config = parse_loader(KINDS[kind], {"dataset": dataset, **keys}, "Steps")
+        self._batches = RankBatches(self._config, tokenizer, global_batch_size, rank, world_size)
+        self._loader = BatchLoader(self._batches, Positions(self._batches))
+        self._microbatch_size = microbatch_size or 1
+        self._after_last_given = self._first_not_done = Position()
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch."""
+        return len(self._batches)
+
+    @property
+    def epoch(self) -> int:
+        """Of the next step, from 0."""
+        return self._after_last_given.epoch
+
+    def __iter__(self) -> Iterator[Step]:
+        """A step is done once its microbatches have been gone through. One that was only looked at comes again."""
+        epoch, first = Position() if self._config.keys.evaluation else self._first_not_done
+        for number, batch in enumerate(self._loader.read(Position(epoch, first), len(self)), first):
+            self._after_last_given = following = self._normalised(Position(epoch, number + 1))
+
+            def mark_done(following: Position = following) -> None:
+                if following == self._after_last_given:
+                    self._first_not_done = following
+
+            yield self._step(batch, Position(epoch, number), mark_done)
+            mark_done()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on every rank. It resumes after the last step that was given out, on any number of ranks."""
+        return save_state(self._after_last_given, self._batches.fingerprint)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        position = load_state(state, self._batches.fingerprint, _AFRESH)
+        self._after_last_given = self._first_not_done = self._normalised(position)
+
+    def _normalised(self, position: Position) -> Position:
+        return position if position.step < len(self) else Position(position.epoch + 1, 0)
+
+    def _step(self, batch: Batch, position: Position, when_done: Callable[[], None]) -> Step:
+        batch = self._with_step_counts(batch, position)
+        targets = batch[TALLY].step_targets
+        # DDP and FSDP average the ranks' gradients.
+        scale = self._batches.data_ranks / max(targets, 1)
+        parts = self._batches.split(batch, self._microbatch_size, LayoutOptions(self._config.shares_prefixes))
+        return Step(
+            [with_tally(part, loss_scale=scale * sum(part[TALLY].targets)) for part in parts], targets, when_done
+        )
+
+    def _with_step_counts(self, batch: Batch, position: Position) -> Batch:
+        """The store knows the other ranks' targets, unless rows are tokenised late or the collator picks its own."""
+        tally, data_ranks, collator = batch[TALLY], self._batches.data_ranks, self._config.collator
+        if data_ranks == 1 or (tally.peers and collator.name in BUILT_IN and not collator.mlm_probability):
+            return batch
+        if has_peers():
+            (total,) = reduce_over_ranks([sum(tally.targets)], "SUM")
+            return with_tally(batch, step_targets=total * data_ranks // rank_and_world_size()[1])
+        tallies = [self._batches.of_rank(rank, position)[TALLY] for rank in range(data_ranks)]
+        total = sum(sum(each.targets) for each in tallies)
+        return with_tally(batch, step_targets=total, peers=[each.lengths for each in tallies])

@@ -1,0 +1,70 @@
+"""A flat microbatch and its layout, as the tensors that the model computes on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padless.batches.flat import BOUNDS
+from padless.batches.layout import HostRow, Layout, LayoutOptions
+from padless.batches.tally import TALLY
+from padless.model.attention.attend import TreeHandle
+from padless.model.device import to_device
+from padless.util.labels import IGNORED
+
+_EDITED = "padless: a flat batch was edited on the device. Edit it on the host, or remove its `padless` key afterwards."
+
+
+class FlatInputs:
+    def __init__(self, batch: Mapping[str, Any], options: LayoutOptions, device: torch.device) -> None:
+        row = _host_row(batch, options)
+        self.layout = layout = row.layout(options)
+        self.handle = TreeHandle(layout.tree)
+        self.sequences, self.wants_gradients = len(row.lengths), torch.is_grad_enabled()
+        self.input_ids = to_device(batch["input_ids"], device)
+        if layout.tree.is_shared or layout.tree.size != len(row.tokens):
+            self.input_ids = self.input_ids[:, to_device(layout.fed_index, device)]
+        self.position_ids = to_device(layout.tree.positions[None], device)
+        self.is_real = to_device((np.arange(layout.tree.size) < layout.real_tokens)[None].astype(np.int64), device)
+        self.targets: Tensor | None = None
+        # For each target, the computed token that predicts it. Without labels, one for each token fed.
+        read_at = layout.computed_index
+        if layout.target_index is not None and layout.sequence_of_target is not None:
+            self.targets = to_device(batch["labels"], device)[0, to_device(layout.target_index, device)]
+            if layout.target_index[0] == 0:
+                self.targets = torch.full_like(self.targets, IGNORED)
+            self.sequence_of_target = to_device(layout.sequence_of_target, device)
+            read_at = read_at[layout.target_index - 1]
+        self.read_at = to_device(read_at, device)
+
+
+def _host_row(batch: Mapping[str, Any], options: LayoutOptions) -> HostRow:
+    """The loader's, if it still describes the batch. A batch made by hand is copied to the host."""
+    row: HostRow | None = getattr(batch.get(TALLY), "host_row", None)
+    if (
+        row is None
+        or (batch["input_ids"].shape, batch[BOUNDS].shape) != ((1, len(row.tokens)), row.bounds.shape)
+        or (batch.get("labels") is None) != (row.is_target is None)
+    ):
+        return HostRow(batch)
+    still_fits = _still_fits(batch, row, row.layout(options))
+    try:
+        torch._assert_async(still_fits, _EDITED)  # On a GPU this fails later, and nothing waits for it.
+    except RuntimeError:
+        return HostRow(batch)
+    return row
+
+
+def _still_fits(batch: Mapping[str, Any], row: HostRow, layout: Layout) -> Tensor:
+    """Whether the bounds are the same, what was shared is still equal, and no label is new."""
+    tokens, device = batch["input_ids"][0], batch["input_ids"].device
+    fits = (to_device(batch[BOUNDS], device) == to_device(row.bounds, device)).all()
+    if layout.tree.is_shared:
+        fits &= (tokens[to_device(layout.fed_index[layout.computed_index], device)] == tokens).all()
+    if row.is_target is not None:
+        may_have_label = row.is_target.copy()
+        may_have_label[row.bounds[:-1]] = True
+        fits &= (to_device(may_have_label, device) | (to_device(batch["labels"][0], device) == IGNORED)).all()
+    return fits

@@ -1,0 +1,61 @@
+"""Running flat rows with every shortcut that is exact for the model. `FlatModel` and Composer's wrappers share it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from padless.batches.layout import LayoutOptions
+from padless.model.backbone import Backbone
+from padless.model.check import Abilities, check
+from padless.model.flat_pass import FlatOutput, FlatPass
+from padless.model.inputs import FlatInputs
+from padless.model.patching import other_checkpoints
+from padless.util.errors import PadlessError, notice
+
+FP8_TOKEN_MULTIPLE = 16
+
+
+class FlatRunner:
+    def __init__(self, backbone: Backbone, share_prefixes: bool) -> None:
+        if not isinstance(share_prefixes, bool):
+            raise PadlessError(f"`share_prefixes` is true or false, not {share_prefixes!r}.")
+        self.backbone, self._share_prefixes = backbone, share_prefixes
+        self.abilities: Abilities | None = None  # Known once the start-up check has run.
+        self.token_multiple = 1
+
+    def run_check(self, model: nn.Module, device: torch.device) -> None:
+        """All ranks call this together, once the model is on its device, sharded and in its precision."""
+        kinds = {type(module).__module__ for module in model.modules()}
+        if any(kind.startswith(("transformer_engine", "torchao.float8")) for kind in kinds):
+            self.token_multiple = FP8_TOKEN_MULTIPLE
+        self.backbone.checkpoint_patches = other_checkpoints(model)
+        self.abilities = check(self.backbone, model, device, self.token_multiple)
+        if self.abilities.why_not_chunk:
+            notice(f"The logits of all targets are held at once, since {self.abilities.why_not_chunk}.")
+
+    def layout_options(self, is_training: bool) -> LayoutOptions:
+        obstacle = self.backbone.why_not_share(is_training)
+        if self.abilities and not self.abilities.shares_prefixes:
+            obstacle = obstacle or "the start-up check found that it changes this model's results"
+        if obstacle and self._share_prefixes:
+            notice(f"`share_prefixes` is off, since {obstacle}.")
+        return LayoutOptions(self._share_prefixes and not obstacle, self.token_multiple)
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, **mode: bool) -> FlatOutput:
+        try:
+            return self._prepare(model, batch, device, **mode).run(model)
+        except NotImplementedError as error:
+            raise self.backbone.refusal(str(error)) from error
+
+    @torch.compiler.disable
+    def _prepare(
+        self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, *, is_training: bool, needs_logits: bool
+    ) -> FlatPass:
+        if self.abilities is None:
+            self.run_check(model, device)
+        assert self.abilities is not None
+        inputs = FlatInputs(batch, self.layout_options(is_training), device)
+        return FlatPass(self.backbone, inputs, is_chunked=not (needs_logits or self.abilities.why_not_chunk))

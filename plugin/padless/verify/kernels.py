@@ -1,0 +1,77 @@
+"""Every kernel that the device offers, against fp32 attention on each sequence alone."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from padless.batches.tree import Tree
+from padless.model.attention import attend
+from padless.model.attention.reference import TOLERANCES, kernel_error
+from padless.model.attention.rules import Rules
+from padless.verify.table import Line, failure
+
+
+class Case(NamedTuple):
+    name: str
+    tree: Tree
+    rules: Rules
+    key_heads: int = 2
+    size: int = 64
+    has_sinks: bool = False
+
+
+_HEADS = 4
+
+
+def _cases(device: torch.device) -> list[Case]:
+    plain, scale = Tree([300, 1, 77, 129, 2]), 0.125
+    # Nested prefixes, a duplicate, a sequence that begins another, and a branch of one token.
+    shared = Tree([90, 330, 330, 260, 201, 140, 40], [0, 90, 330, 200, 200, 17, 0])
+    sharers = 400 if device.type == "cuda" else 60
+    wide = Tree([131] * sharers, [0] + [128] * (sharers - 1))
+    slopes = 2.0 ** -torch.arange(1.0, _HEADS + 1, device=device)
+    return [
+        Case("plain", plain, Rules(scale), key_heads=_HEADS),
+        Case("grouped queries", plain, Rules(scale)),
+        Case("one key head", shared, Rules(scale), key_heads=1, size=128),
+        Case("odd head size", plain, Rules(scale), size=20),
+        Case("window", plain, Rules(scale, window=33)),
+        Case("chunks", plain, Rules(scale, chunk=64)),
+        Case("softcap", plain, Rules(scale, softcap=1.5)),
+        Case("ALiBi", plain, Rules(scale, slopes=slopes)),
+        Case("sinks", plain, Rules(scale), has_sinks=True),
+        Case("filler", Tree([2]), Rules(scale)),
+        Case("shared prefixes", shared, Rules(scale)),
+        Case("many sharers", wide, Rules(scale)),
+        Case("shared, window and sinks", shared, Rules(scale, window=33), has_sinks=True),
+        Case("shared, chunks", shared, Rules(scale, chunk=64)),
+        Case("shared, softcap", shared, Rules(scale, softcap=1.5)),
+        Case("shared, ALiBi", shared, Rules(scale, slopes=slopes)),
+    ]
+
+
+def check_kernels(device: torch.device) -> Iterator[Line]:
+    for kernel in attend.KERNELS:
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            name, errors = f"{kernel.name}, {str(dtype).removeprefix('torch.')}", {}
+            for case in _cases(device):
+                if not kernel.suits(torch.empty(1, _HEADS, case.size, dtype=dtype, device=device), case.rules):
+                    continue
+                shape = {"heads": _HEADS, "key_heads": case.key_heads, "size": case.size}
+                try:
+                    errors[case.name] = kernel_error(
+                        case.tree,
+                        case.rules,
+                        **shape,
+                        dtype=dtype,
+                        device=device,
+                        has_sinks=case.has_sinks,
+                        kernel=kernel,
+                    )
+                except Exception as error:  # One broken kernel must not hide the results of the others.
+                    yield failure(f"{name}: {case.name}", error)
+            wrong = {case: error for case, error in errors.items() if not error <= TOLERANCES[dtype]}
+            yield from (Line(f"{name}: {case}", "MISMATCH", error) for case, error in wrong.items())
+            if right := [error for case, error in errors.items() if case not in wrong]:
+                yield Line(f"{name}: {len(right)} cases", "ok", max(right))

@@ -1,0 +1,184 @@
+"""The kernels against attention on each sequence alone. CUDA's run on meta tensors, and on stand-ins on the CPU."""
+
+import sys
+import types
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from padless import FlatModel
+from padless.batches.tree import Tree
+from padless.model.attention import varlen
+from padless.model.attention.attend import TreeHandle, attend
+from padless.model.attention.by_node import ByNode, FusedOnCpu, MemoryEfficient
+from padless.model.attention.reference import kernel_error
+from padless.model.attention.rules import Rules
+from padless.model.attention.varlen import FlashAttn, TorchFlash
+from padless.verify.kernels import check_kernels
+from tiny_models import ARCHITECTURES, RELATED, flat_batch, gradient, loss_alone, with_reference
+
+aten = torch.ops.aten
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+SHAPE = {"heads": 4, "key_heads": 2, "size": 8, "dtype": torch.float32, "device": torch.device("cpu")}
+SHARED = Tree([40, 70, 70, 45, 9], [0, 40, 70, 13, 0])
+
+
+@st.composite
+def trees(draw):
+    lengths, common = [draw(st.integers(2, 30))], [0]
+    for _ in range(draw(st.integers(0, 6))):
+        common.append(draw(st.integers(0, lengths[-1])))
+        lengths.append(max(1, common[-1] + draw(st.integers(0, 20))))
+    return Tree(lengths, common)
+
+
+def flash_weights(query, key, bounds, scale, window, softcap=0, slopes=None):
+    """The scores of a variable-length flash kernel: causal from the bottom right, within each pair of runs."""
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(query.shape[1] // key.shape[1], 1)) * scale
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    distance = torch.full(scores.shape[1:], -1)
+    assert bounds[0].dtype == bounds[1].dtype == torch.int32
+    for (a, b), (c, d) in zip(pairwise(bounds[0].tolist()), pairwise(bounds[1].tolist()), strict=True):
+        assert b - a <= bounds[2] and d - c <= bounds[3]
+        distance[a:b, c:d] = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
+    scores = scores if slopes is None else scores - slopes[:, None, None] * distance
+    return scores.masked_fill((distance < 0) | (distance > (window if window >= 0 else 1 << 30)), -torch.inf)
+
+
+def flash_forward(query, key, value, *bounds, scale, window, **rules):
+    scores = flash_weights(query, key, bounds, scale, window, **rules)
+    values = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values), scores.logsumexp(-1)
+
+
+def flash_backward(grad, query, key, value, output, total, *bounds, scale, window, **rules):
+    """As the kernel does, it trusts the output and the log-sum-exp that it is given."""
+    assert total.is_contiguous()
+
+    def surrogate(query, key, value):
+        weights = (flash_weights(query, key, bounds, scale, window, **rules) - total[..., None]).exp()
+        values = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
+        return (weights * (torch.einsum("qhd,khd->hqk", grad, values) - (grad * output).sum(-1).T[..., None])).sum()
+
+    with torch.enable_grad():
+        inputs = [each.detach().requires_grad_() for each in (query, key, value)]
+        return torch.autograd.grad(surrogate(*inputs), inputs)
+
+
+def stand_in_for_torchs_operators():
+    def forward(*given, scale, window_size_left=-1, window_size_right=0):
+        assert given[7:] == (0.0, True, False)
+        return *flash_forward(*given[:7], scale=scale, window=window_size_left), None, None, None
+
+    def backward(*given, scale, window_size_left=-1, window_size_right=0):
+        assert given[10:12] == (0.0, True)
+        return flash_backward(*given[:10], scale=scale, window=window_size_left)
+
+    return types.SimpleNamespace(_flash_attention_forward=forward, _flash_attention_backward=backward)
+
+
+def stand_in_for_flash_attn():
+    def rules(dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes):
+        assert causal
+        return {"scale": softmax_scale, "window": window_size_left, "softcap": softcap, "slopes": alibi_slopes}
+
+    def forward(*given, **options):
+        return *flash_forward(*given, **rules(**options)), None, None
+
+    def backward(*given, deterministic, rng_state, **options):
+        for place, found in zip(given[6:9], flash_backward(*given[:6], *given[9:], **rules(**options)), strict=True):
+            place.copy_(found)
+
+    return types.SimpleNamespace(_flash_attn_varlen_forward=forward, _flash_attn_varlen_backward=backward)
+
+
+@pytest.mark.parametrize("kernel", [FusedOnCpu(), ByNode(), TorchFlash(), FlashAttn()], ids=lambda each: each.name)
+@given(
+    tree=trees(), reach=st.sampled_from([{}, {"window": 5}, {"chunk": 7}]), extras=st.booleans(), sinks=st.booleans()
+)
+def test_a_kernel_gives_the_output_and_gradients_of_each_sequence_alone(kernel, tree, reach, extras, sinks):
+    extra = {"softcap": 1.5, "slopes": torch.tensor([0.5, 0.3, 0.2, 0.1])}
+    rules = Rules(0.4, **reach, **(extra if extras and type(kernel) is not TorchFlash else {}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(varlen, "aten", stand_in_for_torchs_operators())
+        patch.setattr(varlen, "flash_attn_interface", stand_in_for_flash_attn)
+        patch.setattr(varlen, "_LEAST_KEYS_AT_ONCE", 1)
+        patch.setattr("padless.model.attention.by_node._TILE_QUERIES", 8)
+        patch.setattr("padless.model.attention.by_node._TILE_KEYS", 6)
+        assert kernel_error(tree, rules, **SHAPE, has_sinks=sinks, kernel=kernel) < 1e-5
+
+
+def test_the_backward_pass_draws_the_dropout_of_the_forward_pass():
+    def attention(*tensors):
+        torch.manual_seed(0)
+        return attend(*tensors, TreeHandle(Tree([5, 7], [0, 3])), Rules(0.4, dropout=0.3))
+
+    tensors = [torch.randn(9, heads, 8, dtype=torch.float64, requires_grad=True) for heads in (2, 1, 1)]
+    assert torch.autograd.gradcheck(attention, tensors)
+    assert not torch.allclose(attention(*tensors), attend(*tensors, TreeHandle(Tree([5, 7], [0, 3])), Rules(0.4)))
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls.append((function.overloadpacket, args, kwargs))
+        return function(*args, **(kwargs or {}))
+
+    def of(self, operator):
+        return [call[1:] for call in self.calls if call[0] is operator]
+
+
+def run_on_meta(kernel, tree, rules):
+    tensors = [
+        torch.empty(tree.size, n, 64, device="meta", dtype=torch.bfloat16, requires_grad=True) for n in (4, 2, 2)
+    ]
+    with Operators() as operators:
+        output = attend(*tensors, TreeHandle(tree, kernel), rules)
+        gradients = torch.autograd.grad(output, tensors, torch.empty_like(output))
+    assert [(each.shape, each.dtype) for each in (output, *gradients)] == [
+        (each.shape, each.dtype) for each in (tensors[0], *tensors)
+    ]
+    return operators
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("tree", [Tree([70, 1, 200]), SHARED])
+def test_the_calls_to_torchs_flash_kernel_fit_its_schema(tree, dropout):
+    operators = run_on_meta(TorchFlash(), tree, Rules(0.1, dropout, window=17))
+    ((_, options),) = operators.of(aten._flash_attention_backward)
+    assert options == {"scale": 0.1, "window_size_left": 16, "window_size_right": 0}
+    sums = {total.dtype for (total, *_), _ in operators.of(aten.index_add_)}
+    assert sums == ({torch.float32} if tree.is_shared else set())
+
+
+def test_the_calls_to_the_memory_efficient_kernel_fit_its_schema():
+    operators = run_on_meta(MemoryEfficient(), SHARED, Rules(0.1))
+    assert len(operators.of(aten._scaled_dot_product_efficient_attention_backward)) == len(SHARED.nodes) == 5
+
+
+def test_a_flash_attn_without_a_version_or_the_calls_of_release_2_is_passed_over(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
+    assert varlen.flash_attn_interface.__wrapped__() is None
+
+
+@needs_gpu
+def test_every_kernel_of_the_gpu_matches():
+    assert [line for line in check_kernels(torch.device("cuda")) if line.has_failed] == []
+
+
+@needs_gpu
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_model_in_mixed_precision_is_close_to_its_examples_alone(architecture):
+    model, reference = with_reference(architecture, initializer_range=0.05)
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = FlatModel(model).cuda().train()(flat_batch(RELATED)).loss
+    loss.backward()
+    loss_alone(reference, RELATED).backward()
+    assert (gradient(model).cpu() - gradient(reference)).norm() < 0.1 * gradient(reference).norm()

@@ -1,0 +1,52 @@
+"""Three SGD steps of a loop of one's own, alone or under torchrun. The arguments are a model's folder and a file."""
+
+import os
+import sys
+
+import torch
+from torch import distributed
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import padless
+
+
+def train(folder, path, wrapping=None, **dataset):
+    """The weights, and what they generate."""
+    wrapped = model = padless.FlatModel(AutoModelForCausalLM.from_pretrained(folder)).train()
+    rate = 0.3
+    if wrapping == "ddp":
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    elif wrapping == "fsdp2":
+        mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
+        model.model.gradient_checkpointing_enable()
+        for part in (*model.model.model.layers, model):
+            fully_shard(part, mesh=mesh, mp_policy=distributed.fsdp.MixedPrecisionPolicy(torch.float32))
+        probe = torch.empty(1)
+        distributed.reduce_scatter_tensor(probe, torch.ones(mesh.size()), distributed.ReduceOp.AVG)
+        rate /= probe.item()  # Up to torch 2.7, gloo gives the sum where FSDP2 asks for the mean.
+    dataset = {"path": path, "max_seq_len": 64, "shuffle": True, **dataset}
+    steps = padless.Steps(
+        "finetuning", AutoTokenizer.from_pretrained(folder), dataset, global_batch_size=7, microbatch_size=1
+    )
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    assert len(steps) == 3
+    for step in steps:
+        for microbatch in step:
+            wrapped(microbatch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    weights = get_model_state_dict(wrapped, options=StateDictOptions(full_state_dict=True))
+    answer = model.eval().generate(torch.tensor([[5, 6, 7, 8]]), max_new_tokens=6, min_new_tokens=6)
+    return torch.cat([weights[name].flatten() for name in sorted(weights)]), answer
+
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo")
+    results = {(way, lazy): train(*sys.argv[1:], way, lazy=lazy) for way in ("ddp", "fsdp2") for lazy in (False, True)}
+    if os.environ["RANK"] == "0":
+        torch.save(results, "results.pt")
+    distributed.barrier()
+    distributed.destroy_process_group()
