@@ -1,4 +1,5 @@
 PYTHON ?= python3
+SHELL := bash -o pipefail
 BIN := $(CURDIR)/.venv/bin
 UV := .uv/bin/uv
 export PATH := $(BIN):$(PATH)
@@ -8,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := --quiet --numprocesses 2 --dist worksteal
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 
-.PHONY: setup test test-foundry test-core lint demo bench lock
+.PHONY: setup test test-foundry test-core test-composer models lint demo bench lock
 
 setup: .venv/.ready
 
@@ -23,20 +24,28 @@ $(UV):
 	$(UV) pip install --quiet --python .venv/bin/python --no-deps --editable . trl==1.20.0
 	touch $@
 
-# padless-core alone, with the newest torch and transformers.
+# padless-core with transformers 5: alone on the newest torch, and with Composer.
 .venv-%/.ready: locks/%.lock plugin/pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .uv/bin/python $(@D)
 	$(UV) pip sync --quiet --python $(@D)/bin/python $<
 	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps --editable plugin
 	touch $@
 
-test: test-foundry test-core
+test: test-foundry test-core test-composer
 
-test-foundry: setup
+# A few of these start the other environments, to compare runs.
+test-foundry: setup .venv-core/.ready .venv-composer/.ready
 	$(BIN)/pytest $(PYTEST)
 
 test-core: .venv-core/.ready
-	.venv-core/bin/pytest $(PYTEST) tests/model tests/verify tests/loader/test_steps.py tests/loader/test_core_alone.py
+	.venv-core/bin/pytest $(PYTEST) tests/model tests/verify tests/loader/test_steps.py tests/loader/test_core_alone.py tests/cli
+
+test-composer: .venv-composer/.ready
+	.venv-composer/bin/pytest $(PYTEST) tests/under_composer/test_train.py
+
+models: setup .venv-core/.ready
+	$(BIN)/python tests/architectures.py
+	.venv-core/bin/python tests/architectures.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -52,7 +61,8 @@ demo: setup
 	rm -rf runs/demo
 	$(BIN)/python demo/make_data.py
 	$(BIN)/composer -n 2 -m llmfoundry.cli.cli train yamls/finetune.yaml \
-		'code_paths=[demo/summary.py]' loggers.summary.predictions=runs/demo/predictions
+		progress_bar=false 'code_paths=[demo/summary.py]' loggers.summary.predictions=runs/demo/predictions \
+		| sed '/^Waiting up to/d'
 
 runs/trl/.ready: benchmarks/trl-requirements.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python .uv/bin/python runs/trl
@@ -65,3 +75,4 @@ bench: setup runs/trl/.ready
 lock: | $(UV)
 	$(LOCK) --extra dev pyproject.toml --output-file requirements.lock
 	$(LOCK) plugin/pyproject.toml locks/tests.in --output-file locks/core.lock
+	$(LOCK) --extra composer plugin/pyproject.toml locks/tests.in --output-file locks/composer.lock

@@ -16,11 +16,16 @@ class Summary(InMemoryLogger):
     def _values(self, name: str) -> list[Any]:
         return [value for _, value in self.data[name]]
 
+    def batch_end(self, state: State, logger: Logger) -> None:
+        if dist.get_global_rank() == 0:
+            step, loss = state.timestamp.batch.value, self._values("loss/train/total")[-1]
+            print(f"Step {step} of {state.max_duration.value}: loss {loss:.3f}", flush=True)
+
     def fit_end(self, state: State, logger: Logger) -> None:
         self._has_news = dist.get_global_rank() == 0
 
     def post_close(self) -> None:
-        """Only now are the last evaluation and the progress bars done."""
+        """Only now is the last evaluation done."""
         if not self._has_news:
             return
         loss, f1 = map(self._values, ("metrics/eval/LanguageCrossEntropy", "metrics/generation/eval/token_f1"))

@@ -149,16 +149,17 @@ def save_yaml(config, path="run.yaml"):
     return str(path)
 
 
-def command(*arguments):
-    """Runs `padless`, and returns its status, output and errors."""
-    from padless_foundry.cli import main
+def command(*arguments, main=None):
+    """Runs `padless`, by default Foundry's, and returns its status, output and errors."""
+    if main is None:
+        from padless_foundry.cli import main
 
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(io.StringIO()) as errors:
         status = main(list(map(str, arguments)))
     return status, output.getvalue(), errors.getvalue()
 
 
-def ask(*arguments):
-    status, output, errors = command(*arguments, "--json")
+def ask(*arguments, main=None):
+    status, output, errors = command(*arguments, "--json", main=main)
     assert status == 0, errors
     return json.loads(output)

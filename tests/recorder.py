@@ -1,4 +1,4 @@
-"""A Foundry logger, loaded through `code_paths`, that writes down what a run saw."""
+"""A logger that writes down what a run saw. Foundry loads this file through `code_paths`."""
 
 import json
 import os
@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from composer.loggers import LoggerDestination
 from composer.utils import dist
-from llmfoundry.registry import loggers, optimizers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 
@@ -49,5 +48,8 @@ class Sgd(torch.optim.SGD):
         super().__init__(params, lr)
 
 
-loggers.register("recorder", func=Recorder)
-optimizers.register("sgd", func=Sgd)
+if __name__ != "recorder":
+    from llmfoundry.registry import loggers, optimizers
+
+    loggers.register("recorder", func=Recorder)
+    optimizers.register("sgd", func=Sgd)

@@ -1,4 +1,4 @@
-"""Running Foundry's `train`, in this process or under the real launcher."""
+"""Running Foundry's `train` or padless's, in this process or under the real launcher."""
 
 import os
 import socket
@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from omegaconf import OmegaConf
 
-from helpers import ROOT, read_rows, save_yaml
+from helpers import ROOT, command, read_rows, save_yaml
+from padless.__main__ import main
 
 
 class Record:
@@ -67,11 +68,11 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def launcher(ranks, *arguments, cwd=None, port=None, **environment):
-    command = [sys.executable, "-m", "composer", "-n", str(ranks), "--master_port", port or free_port(), *arguments]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+def launcher(ranks, *arguments, cwd=None, port=None, python=sys.executable, **environment):
+    program = [python, "-m", "composer", "-n", str(ranks), "--master_port", port or free_port(), *arguments]
+    path = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"
     options = {"env": {**os.environ, "PATH": path, **environment}, "cwd": cwd, "start_new_session": True}
-    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+    return subprocess.run(program, capture_output=True, text=True, timeout=400, **options)
 
 
 def launch_nodes(config, nodes, name="record"):
@@ -96,4 +97,21 @@ def launch(config, ranks, name="record", *, kill_at=None, **environment):
     path = save_yaml(_recorded(config, name, kill_at), f"{name}.yaml")
     done = launcher(ranks, "-m", "llmfoundry.cli.cli", "train", path, **environment)
     assert (done.returncode != 0) == bool(kill_at), done.stdout[-3000:] + done.stderr[-6000:]
+    return Record(name)
+
+
+def _for_plain_composer(config, name):
+    return save_yaml({**config, "loggers": {"recorder:Recorder": {"folder": name}}}, f"{name}.yaml")
+
+
+def train_plain(config, name="record"):
+    status, _, errors = command("train", _for_plain_composer(config, name), main=main)
+    assert status == 0, errors
+    return Record(name)
+
+
+def launch_plain(config, ranks, name="record", **options):
+    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    done = launcher(ranks, "-m", "padless", "train", _for_plain_composer(config, name), PYTHONPATH=paths, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return Record(name)

@@ -72,7 +72,9 @@ def flat_batch(examples):
 def loss_alone(model, examples):
     total = 0
     for tokens, labels in examples:
-        logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, :-1]
+        logits = model(
+            input_ids=(ids := torch.tensor([tokens])), attention_mask=torch.ones_like(ids), use_cache=False
+        ).logits[0, :-1]
         total = total + torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
     return total / sum(label != -100 for _, labels in examples for label in labels[1:])
 

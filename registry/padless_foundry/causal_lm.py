@@ -7,7 +7,7 @@ from llmfoundry.models.hf import ComposerHFCausalLM
 from llmfoundry.models.layers.attention import is_flash_v2_installed
 
 from padless.composer.models import FlatRowModel
-from padless.model.hugging_face import HuggingFaceBackbone
+from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.util.errors import PadlessError, notice, suggest
 
 

@@ -1,92 +1,14 @@
-"""The `padless` command. It imports nothing heavy until the arguments are read."""
+"""The `padless` command, where Foundry is installed."""
 
-import argparse
-import io
-import json
-import logging
-import os
 import sys
 from collections.abc import Sequence
 
-from padless.reports.printing import harmless
-from padless.util.errors import PadlessError, log
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
-    return int(text)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("padless", description="Prepare and question the data of a Foundry training YAML.")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(
-        name: str, purpose: str, *, has_config: bool = True, has_loader: bool = True
-    ) -> argparse.ArgumentParser:
-        own = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        own.add_argument("--json", action="store_true", help="print JSON")
-        if has_config:
-            own.add_argument("config", help="the training YAML")
-            own.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as Foundry takes them")
-        if has_config and has_loader:
-            own.add_argument("--loader", help="train, eval, or an eval loader's label")
-            own.add_argument("--world-size", type=_positive, default=1, metavar="N", help="the number of ranks")
-        return own
-
-    command("prepare", "Tokenise the data ahead of training.")
-    plan = command("plan", "Count a run's steps and tokens, without running it.")
-    plan.add_argument("--rows", type=_positive, metavar="N", help="list this many truncated, dropped and skipped rows")
-    show = command("show", "List the sequences of a step.")
-    show.add_argument("--step", type=int, required=True, metavar="N", help="from 1, across epochs")
-    find = command("find", "List the steps that hold a row or a text.")
-    find.add_argument("--file", help="the file of --row, if there are several")
-    what = find.add_mutually_exclusive_group(required=True)
-    what.add_argument("--row", type=_positive, help="from 1; in a file of lines, the line")
-    what.add_argument("--text", help="words that the model is fed, exactly")
-    what.add_argument("--document", metavar="ID", help="an id in the sidecar of a token array")
-    evaluate = command("evaluate", "Run padless_generation_eval on a checkpoint, without training.", has_loader=False)
-    evaluate.add_argument("--checkpoint", help="Composer's, or a Hugging Face folder; without it, the YAML's model")
-    score = command("score", "Score a predictions file.", has_config=False)
-    score.add_argument("predictions")
-    score.add_argument("--metrics", nargs="+", metavar="NAME", help="default: token_f1, exact_match and the file's own")
-    score.add_argument("--answer-pattern", metavar="REGEX", help="score only its last match")
-    score.add_argument("--group-by", metavar="FIELD", help="a field of the metadata")
-    return parser
-
-
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(harmless(record.getMessage()), file=sys.stderr)
+from padless.cli import main as command_line
+from padless_foundry.host import FoundryHost
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    options, rest = parser.parse_known_args(arguments)
-    if rest and (options.command == "score" or any(each.startswith("-") for each in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    options.overrides = [*getattr(options, "overrides", ()), *rest]  # argparse stops collecting them at a flag.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    notices = _Notices()
-    log.addHandler(notices)
-    try:
-        from padless_foundry import commands
-
-        result, lines = getattr(commands, options.command)(options)
-        if os.environ.get("RANK", "0") == "0":
-            print(json.dumps(result, indent=2) if options.json else harmless("\n".join(lines)), flush=True)
-    except PadlessError as error:
-        print(harmless(f"padless: {error}"), file=sys.stderr)
-        return 1
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        return 130
-    finally:
-        log.removeHandler(notices)
-    return 0
+    return command_line.main(arguments, FoundryHost())
 
 
 if __name__ == "__main__":

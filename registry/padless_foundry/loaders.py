@@ -4,9 +4,10 @@ from typing import Any
 
 from llmfoundry.utils.builders import build_eval_loaders
 
+from padless.cli.run_config import parse
 from padless.composer.data_spec import build_loader
 from padless.util.callers import caller_variables
-from padless_foundry.run_config import parse
+from padless_foundry.host import FoundryHost
 
 
 def build_finetuning(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:
@@ -20,5 +21,5 @@ def build_text(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:
 def _build(name: str, tokenizer: Any, device_batch_size: int, keys: dict[str, Any]) -> Any:
     # `llmfoundry eval` applies no config transform, so nothing else says that this is an eval loader.
     is_evaluation = caller_variables(build_eval_loaders) is not None
-    config = parse({"evaluation": is_evaluation, **keys, "name": name}, "loader")
+    config = parse({"evaluation": is_evaluation, **keys, "name": name}, "loader", FoundryHost())
     return build_loader(config, tokenizer, device_batch_size)

@@ -1,68 +1,12 @@
 """The config transform. Foundry runs it on every training config, so it must leave those that do not name us alone."""
 
-import os
-from fnmatch import fnmatch
-from pathlib import Path
 from typing import Any
-
-from padless.util.errors import PadlessError, notice
-
-_STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "finetune_embedding_model")
 
 
 def transform(config: dict[str, Any]) -> dict[str, Any]:
-    """Checks the loaders before anything loads, and tells them what Foundry does not."""
-    if "padless_" not in repr([config.get(key) for key in ("model", "train_loader", "eval_loader", "eval_loaders")]):
-        return config
-    from padless.batches.collators import collator_factory
-    from padless.batches.counters import token_counter
-    from padless.composer.guards import check_replication, leaking_pair_error
-    from padless_foundry.run_config import LOADERS, key_of, loaders_of, parse, run_keys
+    if "padless_" in repr([config.get(key) for key in ("model", "train_loader", "eval_loader", "eval_loaders")]):
+        from padless.composer.preflight import check_and_complete_loaders
+        from padless_foundry.host import FoundryHost
 
-    model = str((config.get("model") or {}).get("name"))
-    for role, loader in loaders_of(config).items():
-        where = key_of(role)
-        if loader.get("name") not in LOADERS:
-            if model == "padless_causal_lm" and (loader.get("dataset") or {}).get("packing_ratio") not in (None, 1):
-                raise PadlessError(
-                    f"`{where}` packs with a stock loader, whose examples attend to each other. Set its `name` to "
-                    "`padless_finetuning`."
-                )
-            continue
-        loader.update({**run_keys(config, role), **loader})
-        parsed = parse(loader, where)
-        collator_factory(parsed.keys.collator)
-        token_counter(parsed.keys.token_counter)
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # On one rank, Foundry drops `tp_config`.
-            degree = (config.get("tp_config") or {}).get("tensor_parallel_degree", 1)
-            check_replication(parsed.dataset.replication, degree, f"{where}.dataset")
-        if (model == "hf_t5") != parsed.collator.is_encoder_decoder and (
-            model in _STOCK_MODELS or model.startswith("padless_")
-        ):
-            raise PadlessError(
-                f"`{where}` does not suit `{model}`. `hf_t5`, and no causal model, takes `padless_finetuning` with "
-                "`collator: padded` and `decoder_only_format: false`."
-            )
-        if parsed.keys.collator == "padding_free" and model in _STOCK_MODELS:
-            raise leaking_pair_error(f"`{model}`")
-        if parsed.keys.drop_last and role != "train":
-            notice(f"`{where}.drop_last` has no effect: evaluation scores every row.")
-        if role == "train":
-            _check_sharded_checkpoint(config)
+        check_and_complete_loaders(config, FoundryHost())
     return config
-
-
-def _check_sharded_checkpoint(config: dict[str, Any]) -> None:
-    """Another loader's sharded checkpoint fails on a missing key, before our loader can say why."""
-    from padless.composer.data_spec import HOW_TO_START_AFRESH
-    from padless.loader.state import stock_checkpoint_error
-
-    ignored = config.get("load_ignore_keys") or ()
-    is_fresh = config.get("load_weights_only") or any(fnmatch("state/dataset_state", each) for each in ignored)
-    folders = [] if is_fresh else [config.get("load_path")]
-    if config.get("autoresume") and config.get("save_folder"):
-        folders.append(f"{config['save_folder']}/latest-sharded-rank0")
-    for folder in filter(None, folders):
-        index = Path(str(folder).replace("{run_name}", config.get("run_name") or ""), ".metadata")
-        if index.is_file() and b"padless_state_version" not in index.read_bytes():
-            raise stock_checkpoint_error(HOW_TO_START_AFRESH)

@@ -17,8 +17,8 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from padless import FlatModel, PadlessError
 from padless.batches.tree import Tree
-from padless.model import hugging_face
 from padless.model.attention.attend import TreeHandle
+from padless.model.hugging_face import attention
 from padless.model.loss import LogitRules, chunked_loss
 from tiny_models import (
     ARCHITECTURES,
@@ -150,15 +150,21 @@ def test_the_router_loss_is_added_as_in_the_stock_model():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("spread", [0.02, 0.2])
-def test_the_start_up_check_catches_a_leak(monkeypatch, spread, dtype):
-    attend = hugging_face.attend
+def test_the_start_up_check_catches_a_leak(monkeypatch, spread, dtype, caplog):
+    attend = attention.attend
 
     def leaking(query, key, value, handle, rules, sinks):
         return attend(query, key, value, TreeHandle(Tree([len(query)])), rules, sinks)
 
-    monkeypatch.setattr(hugging_face, "attend", leaking)
+    monkeypatch.setattr(attention, "attend", leaking)
+    model = tiny_model("llama", initializer_range=spread).to(dtype)
+    torch.testing.assert_close(
+        FlatModel(model)(flat_batch(UNRELATED)).loss, loss_alone(model, UNRELATED).float(), atol=0, rtol=0.02
+    )
+    assert "own attention is run on each sequence" in caplog.text
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output + output.roll(1, 1).cumsum(1))
     with pytest.raises(PadlessError, match=r"attention leaks.*collator: padded"):
-        FlatModel(tiny_model("llama", initializer_range=spread).to(dtype))(flat_batch(UNRELATED))
+        FlatModel(model)(flat_batch(UNRELATED))
 
 
 @pytest.mark.parametrize("is_autocast", [False, True])

@@ -8,6 +8,7 @@ from llmfoundry.metrics import TokenAccuracy
 from peft import LoraConfig
 from transformers import GenerationConfig
 
+from architectures import build
 from padless import CausalLM
 from tiny_models import (
     ARCHITECTURES,
@@ -82,3 +83,7 @@ def test_flops_follow_the_real_lengths():
     body = sum(each.numel() for name, each in wrapped.named_parameters() if "layers" in name or "norm" in name)
     expected = 6 * body * 32 + 6 * 512 * 32 * 25 + 12 * 2 * 32 * (19**2 + 2**2 + 11**2)
     assert wrapped.flops_per_batch(flat_batch(UNRELATED)) == expected
+
+
+def test_a_flop_count_that_cannot_be_made_is_left_out():
+    assert not hasattr(CausalLM(build("mamba", head_dim=4, num_attention_heads=None)), "flops_per_batch")

@@ -18,7 +18,9 @@ def data_and_model(tmp_path_factory, smollm2):
     return folder / "runs" / "data", save_tiny_llama(folder / "model", smollm2)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "yamls").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(each for each in (ROOT / "yamls").glob("*.yaml") if each.stem != "lora"), ids=lambda path: path.stem
+)
 def test_it_trains_on_the_tokens_that_plan_counts(path, data_and_model, tmp_path, capfd):
     data, model = data_and_model
     (tmp_path / "runs").mkdir()

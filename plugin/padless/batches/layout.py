@@ -16,6 +16,7 @@ from padless.util.ranges import expand, find_in_runs
 class LayoutOptions(NamedTuple):
     shares_prefixes: bool = False
     token_multiple: int = 1  # FP8 matrix products need a multiple of 16 tokens.
+    longest_sharing: int | None = None  # A longer sequence shares nothing.
 
 
 class Layout(NamedTuple):
@@ -57,7 +58,7 @@ class HostRow:
         return self._layouts[options]
 
     def _lay_out(self, options: LayoutOptions) -> Layout:
-        prefixes = find_prefixes(self.sequences()) if options.shares_prefixes else None
+        prefixes = find_prefixes(self.sequences(), options.longest_sharing) if options.shares_prefixes else None
         order = np.array(prefixes.order) if prefixes else np.arange(len(self.lengths))
         lengths, common = self.lengths[order], np.array(prefixes.common) if prefixes else 0 * order
         branch, offset = expand(lengths - common)

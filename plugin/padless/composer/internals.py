@@ -5,9 +5,11 @@ from typing import Any
 
 from composer import Trainer
 from composer.core import State
+from composer.models import HuggingFaceModel
 from composer.trainer.trainer import TrainerMode
 from composer.utils import reproducibility
 
+from padless.model.patching import patched_attributes
 from padless.util.callers import caller_variables
 
 
@@ -62,6 +64,14 @@ class CallingTrainer:
         Composer removes them after three clean steps, since it takes all steps to be one size.
         """
         self.trainer.num_consecutive_non_OOM_batches = 0
+
+
+class AnyConfigModel(HuggingFaceModel):
+    """A multimodal model keeps the size of its vocabulary in its text config, where Composer does not look."""
+
+    def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
+        with patched_attributes((self, "config", self.config.get_text_config())):
+            super()._check_tokenizer_and_maybe_resize_embeddings(allow_embedding_resizing)
 
 
 def unwrapped_model(state: State) -> Any:

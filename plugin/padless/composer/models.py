@@ -1,20 +1,21 @@
 """Flat rows in Composer's model wrappers."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from composer.core import Precision, State, get_precision_context
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
-from composer.models import HuggingFaceModel
 from composer.models.huggingface import maybe_get_underlying_model
 
 from padless.batches.flat import BOUNDS, is_flat
 from padless.batches.layout import LayoutOptions
-from padless.composer.internals import add_to_metric
+from padless.composer.internals import AnyConfigModel, add_to_metric
 from padless.model.backbone import Backbone
 from padless.model.flops import Flops
-from padless.model.hugging_face import HuggingFaceBackbone
+from padless.model.hugging_face.backbone import HuggingFaceBackbone
+from padless.model.hugging_face.modules import freeze_other_modalities
 from padless.model.runner import FP8_TOKEN_MULTIPLE, FlatRunner
 from padless.util.labels import IGNORED
 
@@ -33,13 +34,15 @@ def device_of(state: State) -> torch.device:
     return state.device.tensor_to_device(torch.zeros(())).device
 
 
-class FlatRowModel(HuggingFaceModel):
+class FlatRowModel(AnyConfigModel):
     """Takes flat rows itself, and leaves every other batch to the stock class that follows it."""
 
     def take_flat_rows(self, backbone_class: type[Backbone], share_prefixes: bool) -> None:
         backbone = backbone_class(maybe_get_underlying_model(self.model))
+        freeze_other_modalities(self.model)
         self.runner = FlatRunner(backbone, share_prefixes)
-        self._flops = Flops(backbone.inner, backbone.head())
+        with contextlib.suppress(AttributeError, TypeError):  # Not every config says how large its attention is.
+            self._flops = Flops(backbone.inner, backbone.head())
         self.model_forward_args.add(BOUNDS)
 
     @property
@@ -84,8 +87,10 @@ class FlatRowModel(HuggingFaceModel):
             add_to_metric(metric, sum_loss=outputs["target_losses"].sum(), total_items=targets)
         return {}
 
-    def flops_per_batch(self, batch: Any) -> int:
-        return self._flops(batch)
+    @property
+    def flops_per_batch(self) -> Flops:
+        """Absent where the count cannot be made, and `speed_monitor` then leaves it out."""
+        return self._flops
 
 
 class CausalLM(FlatRowModel):

@@ -38,8 +38,9 @@ class Destination:
         self._folder = str(folder).replace("{run_name}", run_name or "").replace("{rank}", "0")
         try:
             self._store = maybe_create_object_store_from_uri(self._folder)
-            if self._store is None and dist.get_global_rank() == 0:
-                Path(self._folder).expanduser().mkdir(parents=True, exist_ok=True)
+            self.local_folder = Path(self._folder).expanduser() if self._store is None else None
+            if self.local_folder and dist.get_global_rank() == 0:
+                self.local_folder.mkdir(parents=True, exist_ok=True)
         except (OSError, NotImplementedError) as error:
             raise PadlessError(f"Cannot save to {self._folder}: {error}. Name another folder.") from error
 
@@ -48,12 +49,20 @@ class Destination:
         address = os.path.join(self._folder, name)
         if dist.get_global_rank() != 0:
             return address
-        if self._store is None:
-            with atomic_write(Path(address).expanduser()) as output:
+        if self.local_folder:
+            with atomic_write(self.local_folder / name) as output:
                 output.write(content)
-        else:
-            with tempfile.TemporaryDirectory(prefix="padless-") as scratch:
-                Path(scratch, name).write_bytes(content)
-                upload = retry(ObjectStoreTransientError, num_attempts=_UPLOAD_ATTEMPTS)(self._store.upload_object)
-                upload(parse_uri(address)[2], Path(scratch, name))
+            return address
+        with tempfile.TemporaryDirectory(prefix="padless-") as scratch:
+            Path(scratch, name).write_bytes(content)
+            self.move(Path(scratch, name), name)
         return address
+
+    def move(self, file: Path, name: str) -> None:
+        """For rank 0. The file is on the disk of `local_folder`, if there is one."""
+        if self.local_folder:
+            (self.local_folder / name).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(self.local_folder / name)
+        else:
+            upload = retry(ObjectStoreTransientError, num_attempts=_UPLOAD_ATTEMPTS)(self._store.upload_object)
+            upload(parse_uri(os.path.join(self._folder, name))[2], file)

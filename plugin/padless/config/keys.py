@@ -19,6 +19,10 @@ def as_dict(values: Any, where: str) -> dict[str, Any]:
     return dict(values)
 
 
+def _dotted(where: str, key: object) -> str:
+    return f"{where}.{key}" if where else str(key)
+
+
 class Keys(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -28,14 +32,14 @@ class Keys(BaseModel):
         values = as_dict(values, where)
         for key in values:
             if key not in cls.model_fields:
-                raise PadlessError(f"`{where}.{key}` is not a known key. {suggest(key, cls.model_fields)}")
+                raise PadlessError(f"`{_dotted(where, key)}` is not a known key. {suggest(key, cls.model_fields)}")
         try:
             return cls(**{key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
             first = error.errors()[0]
             if not first["loc"]:
                 raise PadlessError(f"In `{where}`: {first['ctx']['error']}") from None
-            key = f"{where}.{first['loc'][0]}"
+            key = _dotted(where, first["loc"][0])
             if first["type"] == "missing":
                 raise PadlessError(f"`{key}` is required.") from None
             raise PadlessError(f"`{key}` cannot be {first['input']!r}. {first['msg']}.") from None

@@ -8,7 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
 
 from padless.config.evaluation import WHERE, EvaluationKeys
 from padless.evaluation.questions import Question
-from padless.model.caches import protect_cache_from_fsdp
+from padless.model.hugging_face.caches import protect_cache_from_fsdp
 from padless.model.patching import patched_attributes
 from padless.util.errors import PadlessError, notice, suggest
 
@@ -47,11 +47,13 @@ def batch_size_for(keys: EvaluationKeys) -> int:
 
 
 class Generator:
-    def __init__(self, model: Any, keys: EvaluationKeys, questions: Sequence[Question], *, is_sharded: bool) -> None:
-        self._model, self._tokenizer, self._stop, self._is_sharded = model, model.tokenizer, keys.stop, is_sharded
+    def __init__(
+        self, model: Any, tokenizer: Any, keys: EvaluationKeys, questions: Sequence[Question], *, is_sharded: bool
+    ) -> None:
+        self._model, self._tokenizer, self._stop, self._is_sharded = model, tokenizer, keys.stop, is_sharded
         self._inner = next(each for each in model.modules() if isinstance(each, PreTrainedModel))
         protect_cache_from_fsdp(self._inner)
-        own = model.model.generation_config
+        own = self._inner.generation_config
         # A chat's reply ends in the template's end-of-turn token, which need not be EOS.
         last_tokens = {question.response_tokens[-1] for question in questions if question.response_tokens}
         ends = {
@@ -69,7 +71,7 @@ class Generator:
         # Padding repeats a row's first token, so that a repetition penalty sees no token that the row lacks.
         ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-        first = 1 if self._model.config.is_encoder_decoder else width
+        first = 1 if self._inner.config.is_encoder_decoder else width
 
         def has_stopped(rows: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
             texts = map(self._decode, rows[:, first:].tolist())

@@ -17,6 +17,7 @@ class Backbone(ABC):
     """`model` is `inner` in whatever wraps it at the time, such as FSDP or LoRA."""
 
     longest_sequence: int | None = None  # Where positions are learned.
+    longest_sharing: int | None = None  # Longer sequences get other rotary frequencies, in their prefixes too.
 
     def __init__(self, inner: nn.Module) -> None:
         self.inner, self.config = inner, inner.config
@@ -33,6 +34,20 @@ class Backbone(ABC):
     @abstractmethod
     def call_unchanged(self, model: nn.Module, input_ids: Tensor, *, is_fused: bool) -> Tensor:
         """The logits of ordinary rows, by the model's own attention: eager, or a fused one if it has that."""
+
+    def fall_back(self) -> bool:
+        """Take a slower and more general way to keep sequences apart, if there is one."""
+        return False
+
+    def start_afresh(self) -> None:  # noqa: B027
+        """Undo `fall_back`."""
+
+    def shrunk_limits(self) -> list[Patch]:
+        """What makes windows and chunks so short that a few tokens reach beyond them."""
+        return []
+
+    def router_loss_weight(self) -> float:
+        return 0.0
 
     def head(self) -> nn.Module:
         head = self.inner.get_output_embeddings()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from padless.batches.flat import is_flat
 from padless.batches.tally import TALLY
 from padless.model.device import to_device
-from padless.model.hugging_face import HuggingFaceBackbone
+from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.runner import FlatRunner
 from padless.util.errors import PadlessError
 
@@ -69,6 +69,7 @@ class FlatModel(nn.Module):
     def _padded_arguments(self, batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
         known = inspect.signature(self.runner.backbone.inner.forward).parameters
         given = {name: value for name, value in batch.items() if name in known}
+        given.setdefault("use_cache", False)
         return {name: to_device(value, device) if isinstance(value, Tensor) else value for name, value in given.items()}
 
     @torch.compiler.disable

@@ -28,6 +28,7 @@ class FlatOutput(ModelOutput):
     is_right: Tensor | None = None
     sequence_losses: Tensor | None = None  # The sum for each sequence.
     computed_tokens: int | None = None
+    router_loss: Tensor | None = None  # The part of `loss` that balances experts.
 
 
 class FlatPass:
@@ -94,7 +95,9 @@ class FlatPass:
             total, losses = losses.sum(), losses.detach()
         count = (inputs.targets != IGNORED).sum()
         loss = total / count.clamp(min=1)
-        if getattr(output, "aux_loss", None) is not None:
-            loss = loss + self._backbone.config.router_aux_loss_coef * output.aux_loss * (count > 0)
+        router_loss = getattr(output, "aux_loss", None)
+        if router_loss is not None:
+            router_loss = self._backbone.router_loss_weight() * router_loss * (count > 0)  # Filler has no targets.
+            loss = loss + router_loss
         by_sequence = losses.new_zeros(inputs.sequences).index_add_(0, inputs.sequence_of_target, losses)
-        return FlatOutput(loss, logits, inputs.targets[None], losses, is_right, by_sequence, computed)
+        return FlatOutput(loss, logits, inputs.targets[None], losses, is_right, by_sequence, computed, router_loss)

@@ -6,17 +6,22 @@ from typing import Any
 from torch import nn
 
 from padless.batches.flat import BOUNDS, is_flat
+from padless.model.hugging_face.modules import text_modules
 from padless.util.labels import IGNORED
+
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 class Flops:
     """Counted as Foundry counts MPT's: two for each weight and token, full attention, and three times that in all."""
 
     def __init__(self, inner: Any, head: nn.Module) -> None:
-        config = inner.config
+        config = inner.config.get_text_config()
         tables = {id(each.weight) for each in inner.modules() if isinstance(each, nn.Embedding)} | {id(head.weight)}
-        active = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_local_experts", 1)
-        named = [(name, each) for name, each in inner.named_parameters() if id(each) not in tables]
+        used = {id(each) for module in text_modules(inner) for each in module.parameters(recurse=False)}
+        experts = next(filter(None, (getattr(config, name, None) for name in _EXPERT_COUNTS)), None)
+        active = config.num_experts_per_tok / experts if experts else 1
+        named = [(name, each) for name, each in inner.named_parameters() if id(each) in used and id(each) not in tables]
         self._body = sum(each.numel() * (active if ".experts." in name else 1) for name, each in named)
         self._head = head.weight.numel()
         width = getattr(config, "d_model", None) or config.hidden_size

@@ -43,9 +43,10 @@ def patched_in_both_passes(patches: Sequence[Patch]) -> Iterator[None]:
         _current.reset(token)
 
 
-def is_checkpointed() -> bool:
-    """Whether the caller runs under one of torch's checkpoints, within `patched_in_both_passes`."""
-    return _is_checkpointed.get()
+def check_gradients_can_flow(wants_gradients: bool) -> None:
+    """A layer that runs without gradients in a pass that wants them will be run again, and must then be patched."""
+    if wants_gradients and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or _is_checkpointed.get()):
+        raise NotImplementedError("its layers are checkpointed by other means than `torch.utils.checkpoint`")
 
 
 def other_checkpoints(model: torch.nn.Module) -> list[Patch]:

@@ -30,8 +30,9 @@ class FlatRunner:
         kinds = {type(module).__module__ for module in model.modules()}
         if any(kind.startswith(("transformer_engine", "torchao.float8")) for kind in kinds):
             self.token_multiple = FP8_TOKEN_MULTIPLE
-        self.backbone.checkpoint_patches = other_checkpoints(model)
+        self.backbone.checkpoint_patches = []
         self.abilities = check(self.backbone, model, device, self.token_multiple)
+        self.backbone.checkpoint_patches = other_checkpoints(model)
         if self.abilities.why_not_chunk:
             notice(f"The logits of all targets are held at once, since {self.abilities.why_not_chunk}.")
 
@@ -41,7 +42,7 @@ class FlatRunner:
             obstacle = obstacle or "the start-up check found that it changes this model's results"
         if obstacle and self._share_prefixes:
             notice(f"`share_prefixes` is off, since {obstacle}.")
-        return LayoutOptions(self._share_prefixes and not obstacle, self.token_multiple)
+        return LayoutOptions(self._share_prefixes and not obstacle, self.token_multiple, self.backbone.longest_sharing)
 
     @torch.compiler.disable(recursive=False)
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, **mode: bool) -> FlatOutput:

@@ -15,16 +15,18 @@ class Prefixes(NamedTuple):
     common: list[int]  # In that order, how many tokens each takes from the one before.
 
 
-def find_prefixes(sequences: Sequence[np.ndarray]) -> Prefixes | None:
-    """None if sharing would not pay."""
-    keys = [tokens.tobytes() for tokens in sequences]
+def find_prefixes(sequences: Sequence[np.ndarray], longest: int | None = None) -> Prefixes | None:
+    """None if sharing would not pay. A sequence over `longest` shares nothing."""
+    keys = [b"" if longest and len(tokens) > longest else tokens.tobytes() for tokens in sequences]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     common = [0] * len(order)
     for place in range(1, len(order)):
         a, b = sequences[order[place - 1]], sequences[order[place]]
         size = min(len(a), len(b))
-        if size >= _SHORTEST_PREFIX and keys[order[place]].startswith(
-            keys[order[place - 1]][: _SHORTEST_PREFIX * a.itemsize]
+        if (
+            size >= _SHORTEST_PREFIX
+            and keys[order[place - 1]]
+            and keys[order[place]].startswith(keys[order[place - 1]][: _SHORTEST_PREFIX * a.itemsize])
         ):
             differs = a[:size] != b[:size]
             first = int(differs.argmax())

@@ -22,9 +22,10 @@ def is_installed(package: str) -> bool:
     return getattr(find_spec(package), "origin", None) is not None  # A mere folder of that name has no origin.
 
 
-def require(package: str, purpose: str) -> None:
-    """For a package that padless-core has as the extra of the same name."""
+def require(package: str, purpose: str, extra: str | None = None) -> None:
+    """For a package that padless-core has as an extra, which by default has the same name."""
     if not is_installed(package):
-        raise PadlessError(
-            f"{purpose} needs `{package}`, which is not installed. Add padless-core's extra `{package}`."
-        )
+        remedy = f"Add padless-core's extra `{extra or package}`"
+        if package == "streaming":
+            remedy += ", which needs transformers 4, or name files with `path`"
+        raise PadlessError(f"{purpose} needs `{package}`, which is not installed. {remedy}.")

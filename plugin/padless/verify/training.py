@@ -15,7 +15,7 @@ from padless.batches.layout import LayoutOptions
 from padless.batches.tally import TALLY, Tally, with_host_row
 from padless.model.device import is_out_of_memory
 from padless.model.flat_model import FlatModel
-from padless.model.hugging_face import HuggingFaceBackbone
+from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.patching import patched_attributes
 from padless.util.labels import IGNORED
 from padless.verify.memory import peak_bytes

@@ -28,6 +28,7 @@ class TreeHandle:
 
     def __init__(self, tree: Tree, kernel: Kernel | None = None) -> None:
         self.tree, self._kernel = tree, kernel
+        self.calls: dict[tuple[Any, ...], Rules] = {}  # Each kernel and shape that was used, for the start-up check.
         number = next(_numbers)
         self.ticket, _handles[number] = torch.tensor(number, device="cpu"), self
 
@@ -39,6 +40,8 @@ class TreeHandle:
         rules = rules._replace(**unreached)
         query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in tensors)
         kernel = self._kernel or next(each for each in KERNELS if each.suits(query, rules))
+        shape = kernel, query.shape[1], *key.shape[1:], query.dtype, *rules[2:5]
+        self.calls[shape] = rules
         return kernel, Call(query, key, value, self.tree, rules, 0 if seed is None else int(seed))
 
 

@@ -10,20 +10,21 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from padless.cli.host import Host
+from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
 from padless.feeds.feed import describe_changes
 from padless.feeds.opening import open_feed
 from padless.plan.dealing import count_data_ranks
 from padless.plan.order import ORDER_VERSION
 from padless.reports.run import Run
 from padless.util.errors import PadlessError, suggest
-from padless_foundry.run_config import LOADERS, key_of, loaders_of, parse, run_keys
 
 
 class TrainingYaml(Mapping[str, Any]):
     """A key is resolved when it is read, so one that only training needs may be unset."""
 
-    def __init__(self, path: str, overrides: Sequence[str]) -> None:
-        self._path = path
+    def __init__(self, path: str, overrides: Sequence[str], host: Host) -> None:
+        self._path, self.host = path, host
         for override in (each for each in overrides if "=" not in each):
             raise PadlessError(f"`{override}` is no override. Write it as key=value.")
         try:
@@ -35,11 +36,13 @@ class TrainingYaml(Mapping[str, Any]):
             raise PadlessError(f"Cannot read {path}: {error}") from None
         sys.path.append(os.getcwd())  # As under `composer -m`, for `preprocessing_fn`.
         for code_path in self.get("code_paths") or ():
-            from llmfoundry.utils.registry_utils import import_file
-
             try:
-                import_file(code_path)
-            except (OSError, RuntimeError) as error:
+                host.run_code(code_path)
+            except Exception as error:  # It is the user's own code.
+                if isinstance(error, ModuleNotFoundError) and error.name == "llmfoundry":
+                    raise PadlessError(
+                        f"{code_path}, of `code_paths`, needs LLM Foundry. Without it, name a part as `module:Class`."
+                    ) from None
                 raise PadlessError(f"Cannot run {code_path}, of `code_paths`: {error.__cause__ or error}") from None
 
     def __getitem__(self, key: str) -> Any:
@@ -64,15 +67,16 @@ class TrainingYaml(Mapping[str, Any]):
             raise PadlessError(f"{self._path} needs `tokenizer.name`.")
         name, arguments = keys["name"], keys.get("kwargs") or {}
         try:
-            if self.get("code_paths") or _is_registered_tokenizer(name):
-                from llmfoundry.utils.builders import build_tokenizer
-
-                return build_tokenizer(name, arguments)
-            from transformers import AutoTokenizer
-
-            return AutoTokenizer.from_pretrained(name, **arguments)
+            return self.host.tokenizer(name, arguments, has_run_code=bool(self.get("code_paths")))
+        except PadlessError:
+            raise
         except (OSError, ValueError) as error:
             raise PadlessError(f"Cannot load the tokenizer {name}: {str(error).splitlines()[0]}") from None
+
+    def callback_keys(self, name: str) -> dict[str, Any]:
+        if (keys := (self.get("callbacks") or {}).get(name)) is None:
+            raise PadlessError(f"The YAML has no `callbacks.{name}`, which this command reads.")
+        return keys
 
     def roles(self, wanted: str | None) -> list[str]:
         """The padless loaders that `--loader` names; without it, all."""
@@ -93,7 +97,7 @@ class TrainingYaml(Mapping[str, Any]):
         return ours
 
     def open(self, role: str, world_size: int, *, may_download: bool = False) -> Run:
-        config = parse({**run_keys(self, role), **loaders_of(self)[role]}, key_of(role))
+        config = parse({**run_keys(self, role), **loaders_of(self)[role]}, key_of(role), self.host)
         replication = config.dataset.replication
         world_size = replication if world_size == 1 else world_size  # The fewest that the loader can run on.
         data_ranks = count_data_ranks(world_size, replication)
@@ -129,9 +133,3 @@ class TrainingYaml(Mapping[str, Any]):
             raise PadlessError(
                 f"This is no longer the order that {self._path} describes: {changes}. Restore what changed."
             )
-
-
-def _is_registered_tokenizer(name: str) -> bool:
-    from importlib.metadata import entry_points
-
-    return name == "tiktoken" or name in entry_points(group="llmfoundry_tokenizers").names

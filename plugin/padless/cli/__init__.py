@@ -1,0 +1,1 @@
+"""The `padless` command, and what it makes of a training YAML."""

@@ -1,0 +1,33 @@
+"""Loading a tokenizer so that it gives the tokens of its files, under any transformers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+import transformers
+from transformers.utils import cached_file
+
+
+def load_tokenizer(name: str, arguments: Mapping[str, Any]) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
+    tokenizer.model_max_length = arguments.get("model_max_length", int(1e30))  # As in Foundry.
+    if not transformers.__version__.startswith("4.") and hasattr(tokenizer, "backend_tokenizer"):
+        _restore_pipeline(tokenizer.backend_tokenizer, name, arguments)
+    return tokenizer
+
+
+def _restore_pipeline(backend: Any, name: str, arguments: Mapping[str, Any]) -> None:
+    """transformers 5 rebuilds the pipeline from the tokenizer's class, and loses what the file has beyond that."""
+    where = {
+        key: arguments[key]
+        for key in ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+        if key in arguments
+    }
+    path = cached_file(name, "tokenizer.json", **where, _raise_exceptions_for_missing_entries=False)
+    if path is None:
+        return
+    saved = tokenizers.Tokenizer.from_file(path)
+    if "add_prefix_space" in arguments and hasattr(saved.pre_tokenizer, "add_prefix_space"):
+        saved.pre_tokenizer.add_prefix_space = arguments["add_prefix_space"]
+    for part in ("normalizer", "pre_tokenizer", "model", "decoder"):
+        setattr(backend, part, getattr(saved, part))

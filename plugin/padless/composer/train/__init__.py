@@ -1,0 +1,1 @@
+"""`padless train`: a Foundry YAML on plain Composer, with any transformers."""

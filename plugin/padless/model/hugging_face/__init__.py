@@ -1,0 +1,1 @@
+"""Flat rows in transformers' models, of version 4.51 and 5."""

@@ -1,0 +1,194 @@
+"""Any causal architecture of the installed transformers, tiny and random, and how it fares against the stock model.
+
+`make models` runs this file in each environment, to rewrite padless's list of architectures and its page of the docs.
+"""
+
+import copy
+import json
+import logging
+import multiprocessing
+import re
+import sys
+import textwrap
+import warnings
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from helpers import ROOT
+from padless import FlatModel, PadlessError
+from tiny_models import RELATED, UNRELATED, example, flat_batch, loss_alone
+
+LIST = ROOT / "plugin" / "padless" / "reports" / "architectures.json"
+PAGE = ROOT / "docs" / "architectures.md"
+# Windows and chunks are longer than the start-up check's sequences, and shorter than the longest of these.
+EXAMPLES = [*RELATED, example(list(range(100, 160)), 2), *UNRELATED]
+SIZES = {
+    r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?": 512,
+    r"hidden_size|d_model|n_embd|emb_dim|word_embed_proj_dim|(input_|output_)?embedding_(size|dim)|lru_width": 32,
+    r"attention_hidden_size|mamba_d_ssm": 64,
+    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|dff|dim_ff|d_inner|feed_forward_size": 24,
+    r"(num_hidden|num|n|(num_)?(en|de)coder)_layers?": 4,
+    r"((num_)?(swa_|(en|de)coder_)?(num_)?attention|num|n)_heads?|index(er)?_(n|num)_heads": 4,
+    r"(swa_)?num_(key_value|kv)_heads|linear_num_key_heads|num_query_groups": 2,
+    r"linear_num_(value_)?heads": 4,
+    r"mamba_(n|num)_heads": 8,
+    r"(swa_|global_|v_|linear_(key_|value_)?|mamba_|qk_nope_)?head_dim": 8,
+    r"mamba_(d_head|headdim)|kv_channels|dim_head|d_head": 8,
+    r"qk_rope_head_dim|index(er)?_head_dim|hidden_size_per_layer_input|.*_rank|hc_lowrank|.*(d_state|state_size)": 8,
+    r"(num|n)_(local_|routed_)?experts|moe_num_experts|zero_expert_num|rotary_dim": 4,
+    r"num_experts_per_tok(en)?|moe_(topk|k)|top_k_experts|sliding_window_pattern|full_attention_interval": 2,
+    r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"num_kv_shared_layers|max_window_layers|num_nextn_predict_layers|num_mtp_layers": 0,
+    r"sliding_window(_size)?|(keep_|attention_)?window_size|(mamba_)?chunk_size|index_topk|floor_scale|.*_n_floor": 16,
+    r"attention_chunk_size": 20,
+    r"ngram_vocab_size_base|encoder_hash_byte_group_vocab": 512,
+}
+OWN_SETTINGS = {
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_ff_dim": 24, "block_multiple_of": 8},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "qwen2_moe": {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 4},
+    "llama4_text": {"no_rope_layers": [1, 0, 1, 0], "attn_temperature_tuning": True, "num_experts_per_tok": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "jamba": {"use_mamba_kernels": False, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "bamba": {"attn_layer_indices": [1]},
+    "mamba2": {"num_heads": 8},
+    "phimoe": {"sliding_window": 16},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "nemotron": {"num_key_value_heads": 2},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "use_mem_eff_path": False},
+    "zaya": {"num_experts_per_tok": 1},
+    **{name: {"head_dim": 8} for name in ("mistral", "ministral", "hunyuan_v1_dense", "hunyuan_v1_moe")},
+}
+
+
+def tiny_settings(config):
+    settings = {}
+    for name, value in vars(config).items():
+        if isinstance(value, transformers.PretrainedConfig):
+            settings[name] = {"model_type": value.model_type, **tiny_settings(value)}
+            is_vision = "vision" in name and hasattr(value, "image_size")
+            settings[name].update({"image_size": 28, "patch_size": 14} if is_vision else {})
+        elif name.endswith(("pad_token_id", "bos_token_id", "eos_token_id")) and value is not None:
+            settings[name] = {"p": 0, "b": 1, "e": 2}[name[-12]]
+        elif type(value) is float and ("drop" in name or "jitter" in name):
+            settings[name] = 0.0
+        elif type(value) is int and value > 0:
+            settings.update([(name, size) for pattern, size in SIZES.items() if re.fullmatch(pattern, name)])
+    if getattr(config, "use_sliding_window", None) is False:  # transformers 4.51 would still put it in the mask.
+        settings["sliding_window"] = None
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "original_max_position_embeddings" in rope:
+        settings["rope_parameters"] = {**rope, "original_max_position_embeddings": 16}
+    if hasattr(config, "qk_rope_head_dim"):  # Latent attention derives these.
+        settings.update(num_key_value_heads=4)
+        settings.pop("qk_head_dim", None)
+    if isinstance(getattr(config, "initializer_range", None), float):
+        settings["initializer_range"] = 0.1
+    if getattr(config, "is_decoder", None) is False and config.model_type.endswith(("bert", "berta", "electra")):
+        settings["is_decoder"] = True
+    return {**settings, **OWN_SETTINGS.get(config.model_type, {})}
+
+
+def build(architecture, **overrides):
+    config = AutoConfig.for_model(architecture, **{**tiny_settings(AutoConfig.for_model(architecture)), **overrides})
+    with torch.device("meta"):
+        weights = sum(each.numel() for each in AutoModelForCausalLM.from_config(copy.deepcopy(config)).parameters())
+    if weights > 3e7:
+        raise ValueError(f"it still has {weights:,} weights")
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True)  # Weights that the model leaves uninitialised are then NaN.
+    try:
+        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().train()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for weight in (each for each in model.parameters() if each.isnan().any()):
+        torch.nn.init.normal_(weight, std=0.1)
+    return model
+
+
+def error_of(found, expected, model, reference):
+    """The larger relative error, of the loss or of the gradient."""
+    gradients = []
+    for loss, own in ((found, model), (expected, reference)):
+        own.zero_grad()
+        loss.backward()
+        parts = (torch.zeros_like(each) if each.grad is None else each.grad for each in own.parameters())
+        gradients.append(torch.cat([each.flatten() for each in parts]))
+    errors = torch.stack([abs(found - expected) / expected, (gradients[0] - gradients[1]).norm() / gradients[1].norm()])
+    return errors.max().item()
+
+
+def left_padded(examples):
+    width = max(len(tokens) for tokens, _ in examples)
+    rows = [([0] * (n := width - len(a)) + a, [-100] * n + b, [0] * n + [1] * len(a)) for a, b in examples]
+    return dict(zip(("input_ids", "labels", "attention_mask"), map(torch.tensor, zip(*rows, strict=True)), strict=True))
+
+
+def judge(architecture, **overrides):
+    """`flat`, `apart` (flat, without sharing), `refused`, `not built`, `WRONG` or `CRASH`; and why."""
+    try:
+        model = build(architecture, **overrides)
+        reference = copy.deepcopy(model)
+        expected = loss_alone(reference, EXAMPLES)
+        if not error_of(loss_alone(model, EXAMPLES), expected, model, reference) < 1e-5:
+            return "not built", "the stock model does not give one result twice"
+        padded = reference(**left_padded(UNRELATED), use_cache=False).loss
+    except Exception as error:
+        return "not built", repr(error)
+    try:
+        wrapped = FlatModel(model)
+        torch.testing.assert_close(wrapped(left_padded(UNRELATED)).loss, padded, atol=0, rtol=0, equal_nan=True)
+        output = wrapped(batch := flat_batch(EXAMPLES))
+        error = error_of(output.loss - (output.router_loss or 0), loss_alone(reference, EXAMPLES), model, reference)
+    except PadlessError as refusal:
+        return "refused", str(refusal).partition(": ")[2].partition(". Give")[0]
+    except Exception as error:
+        return "CRASH", repr(error)
+    if not error < 1e-4:
+        return "WRONG", f"{error:.1e}"
+    return "flat" if output.computed_tokens < batch["input_ids"].numel() else "apart", ""
+
+
+def write_page(lists):
+    titles = {
+        "flat": "Flat rows, with shared prefixes",
+        "apart": "Flat rows, without",
+        "refused": "`collator: padded` only",
+    }
+    parts = [PAGE.read_text().partition("\n## ")[0]]
+    for own in lists.values():
+        parts.append(f"## transformers {own['version']}\n")
+        for verdict, title in (*titles.items(), ("not built", "Not tried, since no tiny one could be built")):
+            parts.append(textwrap.fill(f"**{title}** ({len(own[verdict])}): {', '.join(own[verdict])}.", 120) + "\n")
+    PAGE.write_text("\n".join(parts))
+
+
+def main(names):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    every = names or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    found = {verdict: [] for verdict in ("flat", "apart", "refused", "not built", "WRONG", "CRASH")}
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        for name, (verdict, why) in zip(every, pool.imap(judge, every), strict=True):
+            print(f"{name:28}{verdict:10}{why[:150]}", flush=True)
+            found[verdict].append(name)
+    print(", ".join(f"{len(own)} {verdict}" for verdict, own in found.items()))
+    if found.pop("WRONG") + found.pop("CRASH"):
+        sys.exit(1)
+    if not names:
+        lists = json.loads(LIST.read_text()) | {
+            transformers.__version__[0]: {"version": transformers.__version__, **found}
+        }
+        LIST.write_text(json.dumps(dict(sorted(lists.items())), indent=1) + "\n")
+        write_page(dict(sorted(lists.items())))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
