@@ -18,7 +18,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from helpers import LOADERS_WITH_WORKERS, SMOLLM2, make_number_tokenizer, save_tiny_llama
-from padless.util.errors import notice
+from padless.model.runner import FlatRunner
+from padless.util.errors import forget_notices
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,7 +31,8 @@ settings.load_profile("seeded")
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    notice.cache_clear()
+    forget_notices()
+    monkeypatch.setattr(FlatRunner, "_latest", None)
     yield
     while LOADERS_WITH_WORKERS:  # Left to the garbage collector, each worker takes five seconds to stop.
         LOADERS_WITH_WORKERS.pop()._iterator = None

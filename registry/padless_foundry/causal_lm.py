@@ -8,12 +8,13 @@ from llmfoundry.models.layers.attention import is_flash_v2_installed
 
 from padless.composer.models import FlatRowModel
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
+from padless.model.runner import Sharing
 from padless.util.errors import PadlessError, notice, suggest
 
 
 class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
     def __init__(
-        self, tokenizer: Any, pretrained_model_name_or_path: str, share_prefixes: bool = True, **keys: Any
+        self, tokenizer: Any, pretrained_model_name_or_path: str, share_prefixes: Sharing = True, **keys: Any
     ) -> None:
         known = [*inspect.signature(ComposerHFCausalLM).parameters, "share_prefixes"]
         for key in keys.keys() - known:

@@ -15,6 +15,7 @@ from padless.model.attention.rules import Rules
 from padless.model.backbone import Backbone
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch
+from padless.model.runner import Sharing
 
 _ANY_LENGTH = 1 << 30  # MPT holds the whole row to its `max_seq_len`, which should bound a sequence.
 
@@ -104,14 +105,14 @@ class MptBackbone(Backbone):
     def has_plain_head(self) -> bool:
         return self.inner.lm_head is None or super().has_plain_head()
 
-    def why_not_share(self, is_training: bool) -> str | None:
+    def why_not_share(self, is_training: bool, *, minds_dropout: bool = True) -> str | None:
         if self._decoder.rope and self._decoder.rope_impl == "dail":
             return "`rope_impl: dail` takes its positions from the row"
-        return super().why_not_share(is_training)
+        return super().why_not_share(is_training, minds_dropout=minds_dropout)
 
 
 class PadlessMPT(FlatRowModel, ComposerMPTCausalLM):
-    def __init__(self, tokenizer: Any = None, share_prefixes: bool = True, **keys: Any) -> None:
+    def __init__(self, tokenizer: Any = None, share_prefixes: Sharing = True, **keys: Any) -> None:
         if not is_flash_v2_installed():
             # The stock defaults need flash-attn, and matter here only for padded batches.
             attention = {**(keys.get("attn_config") or {}), "attn_impl": "torch"}

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import Counter
 
 import pytest
 import torch
@@ -183,3 +184,25 @@ def test_another_package_adds_a_collator_and_a_counter(numbers, tmp_path, monkey
     assert (sequences(batch), counts(spec, batch)) == ([[5, 6, EOS], [5, EOS]], [10, 3])
     with pytest.raises(PadlessError, match="Did you mean `flattening`"):
         loader(numbers, dataset, collator="flatening")
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_group_by_prefix_works_in_a_mix_with_a_fraction_of_a_pass(numbers, packing):
+    def source(name, first, repeat):
+        contexts = [context for context in range(12) for _ in range(1 + context % 3)]
+        rows = [
+            {"prompt": words([first + each] * 50 + [10 + row]), "response": "5"} for row, each in enumerate(contexts)
+        ]
+        return {"name": name, "path": write_rows(f"{name}.jsonl", rows), "repeat": repeat}
+
+    dataset = {"sources": [source("a", 100, 1), source("b", 200, 0.5)], "group_by_prefix": True, "shuffle": True}
+    specs, seen = on_ranks(2, numbers, {**dataset, "packing": packing, "max_seq_len": 160}, 4), set()
+    for _ in range(4):
+        found = [(tokens[0], tokens[50]) for step in steps(specs) for tokens in step]
+        assert len(found) == len(set(found))
+        assert sum(context < 200 for context, _ in found) == 24
+        contexts = Counter(context for context, _ in found)
+        assert len(contexts) == 18
+        assert all(count == 1 + context % 100 % 3 for context, count in contexts.items())
+        seen |= set(contexts)
+    assert len(seen) == 24

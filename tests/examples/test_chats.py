@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from helpers import SMOLLM2, ledger, loader, one_epoch, read_rows, real_data, write_rows
 from padless import PadlessError
 from padless.config.dataset import FinetuningConfig
-from padless.examples.chat_template import ChatTemplate
+from padless.examples.chats.template import ChatTemplate
 from padless.examples.finetuning import FinetuningEncoder
 from padless.examples.tokenizer import Tokenizer
 
@@ -71,7 +71,7 @@ def encode(family, rows, **keys):
     tokenizer = tokenizer_of(family)
     config = FinetuningConfig.parse({"path": "a", "max_seq_len": 30000, "target_responses": "all", **keys}, "dataset")
     found = []
-    for tokens, mask in FinetuningEncoder(config, tokenizer).encode(enumerate(rows, 1), 0, "a.jsonl").sequences():
+    for tokens, mask, *_ in FinetuningEncoder(config, tokenizer).encode(enumerate(rows, 1), 0, "a.jsonl").sequences():
         runs = itertools.groupby(zip(tokens.tolist(), mask, strict=True), lambda pair: pair[1])
         found.append(
             (tokens.tolist(), tokenizer.decode([[token for token, _ in run] for trained, run in runs if trained]))
@@ -161,8 +161,8 @@ def test_a_template_that_drops_or_refuses_a_turn_is_refused_with_the_row():
     )
     with pytest.raises(PadlessError, match=r"a\.jsonl, row 2: .*leaves out the text of message 1 \(system\)"):
         encode("smollm2", rows, chat_template=dropping)
-    with pytest.raises(PadlessError, match=r"row 2: .*System role not supported"):
-        encode("gemma", rows)
+    with pytest.raises(PadlessError, match=r"row 1: .*roles must alternate"):
+        encode("gemma", [{"messages": chat("Hi") + chat("Hi", "Hello")}])
 
 
 def test_replies_that_cannot_be_told_apart_are_refused():

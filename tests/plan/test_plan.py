@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from helpers import real_data
 from padless.plan.dealing import cost, deal, sequences_by_rank
-from padless.plan.grouping import Groups, cut_groups, sort_by_prefix
+from padless.plan.grouping import Groups, group_source
 from padless.plan.mixing import Mix
 from padless.plan.order import ORDER_VERSION, Plan
 from padless.plan.permutation import derive_key, permute
-from padless.plan.prefixes import computed_tokens
-from padless.plan.splitting import microbatches_needed, split
+from padless.plan.prefixes import find_prefixes
+from padless.plan.splitting import loads_by_rank
 from padless.store.lengths import Lengths, count_lengths, write_by_length
 
 some_lengths = st.lists(st.integers(1, 40), min_size=1, max_size=120).map(np.array)
@@ -77,18 +77,21 @@ def test_dealing_and_splitting_lose_nothing_and_keep_the_budget(lengths, ranks, 
     for sequences, packs in epoch_of(plan_of(lengths, ranks * each, 40 if packing else None), 0)[:6]:
         sizes = lengths[sequences]
         tokens = [np.full(lengths[number], number % 3) for number in sequences] if shares else None
+        forest = tokens and find_prefixes(tokens)
         owners = deal(
-            sizes, packs, ranks, packs_a_rank=each if packing else None, tokens_a_rank=40 * each, tokens=tokens
+            sizes, packs, ranks, packs_a_rank=each if packing else None, tokens_a_rank=40 * each, forest=forest
         )
-        dealt = sequences_by_rank(owners, ranks)
-        count = max(microbatches_needed(sizes[share].tolist(), 40 * micro) for share in dealt)
+        loads = loads_by_rank(sizes, sizes // 2, forest, owners, ranks)
+        count = max(load.needed(40 * micro, is_shared=shares) for load in loads)
         placed = []
-        for share in dealt:
-            parts = split(sizes[share].tolist(), 40 * micro, count, tokens and [tokens[number] for number in share])
+        for own, load in zip(sequences_by_rank(owners, ranks), loads, strict=True):
+            parts = load.split(40 * micro, count, is_shared=shares)
             assert len(parts) == count
-            assert all(sizes[share[part]].sum() <= 40 * micro for part in parts)
-            assert not packing or sizes[share].sum() <= 40 * each
-            placed += [share[number] for part in parts for number in part]
+            for part in filter(None, parts):
+                saved = find_prefixes([tokens[number] for number in own[part]]).common.sum() if shares else 0
+                assert sizes[own[part]].sum() - saved <= 40 * micro
+            assert shares or not packing or sizes[own].sum() <= 40 * each
+            placed += [own[number] for part in parts for number in part]
         assert sorted(placed) == list(range(len(sequences)))
 
 
@@ -101,7 +104,8 @@ def test_dealing_counts_attention():
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=4), min_size=1, max_size=12))
 def test_shared_tokens_are_the_nodes_of_a_trie(paths):
     nodes = {tuple(path[: depth + 1]) for path in paths for depth in range(len(path))}
-    assert computed_tokens([np.repeat(path, 8) for path in paths]) == 8 * len(nodes)
+    forest = find_prefixes([np.repeat(path, 8) for path in paths])
+    assert (forest.lengths - forest.common).sum() == 8 * len(nodes)
 
 
 def test_the_openchat_lengths_take_37_steps_with_busy_ranks():
@@ -122,9 +126,10 @@ GOLDEN_LENGTHS = np.arange(200) ** 2 % 53 + 1
 def grouped_plan(pack_tokens):
     lengths = GOLDEN_LENGTHS + 48
     tokens = np.repeat(np.arange(200) % 31, lengths)
-    order, common = sort_by_prefix(tokens, np.cumsum(lengths) - lengths, lengths)
-    bounds = cut_groups(common, lengths[order] if pack_tokens else np.ones(200, int), pack_tokens or 4)
-    return Plan(Groups(order, bounds, lengths), global_batch_size=4, seed=3, shuffle=True, pack_tokens=pack_tokens)
+    records = np.rec.fromarrays([np.cumsum(lengths) - lengths, lengths], names=["offset", "length"])
+    source = group_source(tokens, records, lengths, pack_tokens or 4, counts_tokens=bool(pack_tokens))
+    groups = Groups([source], [1], 0, counts_tokens=bool(pack_tokens))
+    return Plan(groups, global_batch_size=4, seed=3, shuffle=True, pack_tokens=pack_tokens)
 
 
 @pytest.mark.parametrize(

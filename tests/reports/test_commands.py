@@ -185,3 +185,11 @@ def test_commands_import_only_what_they_need(lossy, arguments, absent):
         subprocess.run([sys.executable, "-c", f"{code}sys.exit(main({arguments}))"], capture_output=True).returncode
         == 0
     )
+
+
+def test_plan_says_when_grouping_by_prefix_would_pay(tiny):
+    rows = [{"prompt": " ".join([str(100 + row % 12)] * 50 + [str(10 + row)]), "response": "5"} for row in range(48)]
+    path = save_yaml(run_config(tiny, {"path": write_rows("a.jsonl", rows)}))
+    plan, grouped = ask("plan", path), ask("plan", path, "train_loader.dataset.group_by_prefix=true")
+    assert plan["computed_tokens_if_grouped"] == grouped["computed_tokens"] == 12 * (50 + 4 * 3)
+    assert (["3.4 times fewer" in each for each in plan["warnings"]], grouped["warnings"]) == ([True], [])

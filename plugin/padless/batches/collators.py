@@ -31,7 +31,7 @@ class PaddingFree:
         self._positions = np.arange(0)
 
     def __call__(self, sequences: list[Seq], epoch: int) -> tuple[Batch, list[int]]:
-        pieces, masks = zip(*sequences, strict=True)
+        pieces, masks, *_ = zip(*sequences, strict=True)
         lengths = list(map(len, pieces))
         if max(lengths) > len(self._positions):
             self._positions = np.arange(2 * max(lengths))

@@ -8,7 +8,7 @@ from padless.util.extensions import choose
 
 
 def _non_padding(batch: Mapping[str, Any]) -> int:
-    return sum(batch[TALLY].lengths)
+    return sum(batch[TALLY].own_tokens)
 
 
 def count_with_padding(batch: Mapping[str, Any]) -> int:
@@ -16,7 +16,7 @@ def count_with_padding(batch: Mapping[str, Any]) -> int:
 
 
 def count_samples(batch: Mapping[str, Any]) -> int:
-    return 0 if batch[TALLY].is_replica else len(batch[TALLY].lengths)
+    return 0 if batch[TALLY].is_replica else batch[TALLY].is_later.count(False)
 
 
 def token_counter(name: str) -> Callable[[Mapping[str, Any]], dict[str, int]]:
@@ -26,7 +26,7 @@ def token_counter(name: str) -> Callable[[Mapping[str, Any]], dict[str, int]]:
     def count_tokens(batch: Mapping[str, Any]) -> dict[str, int]:
         tally = batch[TALLY]
         return {
-            "total": int(total(batch)) if count_samples(batch) else 0,
+            "total": int(total(batch)) if tally.lengths and not tally.is_replica else 0,
             "loss_generating": sum(tally.targets) + tally.targets_against_zero_division,
         }
 

@@ -11,6 +11,7 @@ from padless.util.ranges import bounds_of
 Batch = dict[str, Any]
 
 BOUNDS = "cu_seq_lens_q"
+LOSS_WEIGHTS = "loss_weights"  # Beside `labels`, where some are not 1.
 
 
 def is_flat(batch: Any) -> bool:

@@ -7,16 +7,30 @@ import numpy as np
 
 from padless.batches.flat import BOUNDS
 from padless.batches.tree import Tree
-from padless.plan.prefixes import find_prefixes
-from padless.util.errors import PadlessError
+from padless.plan.prefixes import LEAST_SAVING, Forest, find_prefixes
+from padless.util.errors import PadlessError, has_noticed, notice
 from padless.util.labels import IGNORED
 from padless.util.ranges import expand, find_in_runs
 
+_SHARING_OFF = "`share_prefixes` is off"
+
 
 class LayoutOptions(NamedTuple):
+    """What a model can do with a flat row."""
+
     shares_prefixes: bool = False
     token_multiple: int = 1  # FP8 matrix products need a multiple of 16 tokens.
     longest_sharing: int | None = None  # A longer sequence shares nothing.
+    skips_unlabelled_ends: bool = False
+    obstacle: str | None = None  # Why it does not share, though it was asked to.
+
+    def report_obstacle(self, row: "HostRow") -> None:
+        """Once, at the first row where it matters."""
+        if not self.obstacle or has_noticed(_SHARING_OFF):
+            return
+        if (saving := find_prefixes(row.sequences()).saving) > LEAST_SAVING:
+            stake = f"Sharing would save {saving:.0%} of this batch's tokens."
+            notice(f"{_SHARING_OFF}, since {self.obstacle}. {stake}", _SHARING_OFF)
 
 
 class Layout(NamedTuple):
@@ -25,7 +39,7 @@ class Layout(NamedTuple):
     tree: Tree
     real_tokens: int  # Any others fill the tree up to `token_multiple`.
     fed_index: np.ndarray  # For each computed token.
-    computed_index: np.ndarray  # For each fed token.
+    computed_index: np.ndarray  # For each fed token, or -1 if it follows its sequence's last label.
     target_index: np.ndarray | None  # The fed token of each target. None without labels.
     sequence_of_target: np.ndarray | None
 
@@ -33,7 +47,8 @@ class Layout(NamedTuple):
 class HostRow:
     """The host's copy of a flat row, which stays behind when the row goes to a device."""
 
-    def __init__(self, batch: Mapping[str, Any]) -> None:
+    def __init__(self, batch: Mapping[str, Any], budget: int | None = None) -> None:
+        """A row of more tokens than the `budget` was made for a model that shares, however little that saves."""
         self.bounds = batch[BOUNDS].cpu().numpy().astype(np.int64)
         self.lengths = np.diff(self.bounds)
         shape = tuple(batch["input_ids"].shape)
@@ -43,37 +58,47 @@ class HostRow:
                 "loader, such as sequence-length warm-up, and give Composer the loader's whole `DataSpec`."
             )
         self.tokens = batch["input_ids"][0].cpu().numpy()
+        self.must_be_shared = budget is not None and len(self.tokens) > budget and len(self.lengths) > 1
         self.is_target = None
         if batch.get("labels") is not None:
             self.is_target = batch["labels"][0].cpu().numpy() != IGNORED
             self.is_target[self.bounds[:-1]] = False  # Nothing predicts a sequence's first token.
         self._layouts: dict[LayoutOptions, Layout] = {}
 
-    def sequences(self) -> list[np.ndarray]:
-        return np.split(self.tokens, self.bounds[1:-1])
+    def sequences(self, lengths: np.ndarray | None = None) -> list[np.ndarray]:
+        ends = self.bounds[1:] if lengths is None else self.bounds[:-1] + lengths
+        return [self.tokens[start:end] for start, end in zip(self.bounds.tolist(), ends.tolist(), strict=False)]
 
     def layout(self, options: LayoutOptions) -> Layout:
         if options not in self._layouts:
+            options.report_obstacle(self)
             self._layouts[options] = self._lay_out(options)
         return self._layouts[options]
 
     def _lay_out(self, options: LayoutOptions) -> Layout:
-        prefixes = find_prefixes(self.sequences(), options.longest_sharing) if options.shares_prefixes else None
-        order = np.array(prefixes.order) if prefixes else np.arange(len(self.lengths))
-        lengths, common = self.lengths[order], np.array(prefixes.common) if prefixes else 0 * order
+        lengths, targets, sequence_of_target = self.lengths, None, None
+        if self.is_target is not None:
+            # Filler keeps one ignored target, so that every weight still gets a gradient, of zero.
+            targets = np.flatnonzero(self.is_target) if self.is_target.any() else np.zeros(1, np.int64)
+            sequence_of_target, positions = find_in_runs(self.bounds, targets)
+            if options.skips_unlabelled_ends:
+                lengths = np.minimum(lengths, 2)
+                np.maximum.at(lengths, sequence_of_target, positions + 1)
+        order, lengths, common = self._forest(lengths, options)
         branch, offset = expand(lengths - common)
         fed_index = (self.bounds[order] + common)[branch] + offset
         real_tokens = len(fed_index)
         if filler := -real_tokens % options.token_multiple:
             lengths, common = np.append(lengths, [1] * filler), np.append(common, [0] * filler)
             fed_index = np.append(fed_index, [0] * filler)
-        tree = Tree(lengths, common)
-        if prefixes:
-            computed_index = np.concatenate([tree.paths[each] for each in np.argsort(order).tolist()])
-        else:
-            computed_index = np.arange(len(self.tokens))
-        if self.is_target is None:
-            return Layout(tree, real_tokens, fed_index, computed_index, None, None)
-        # Filler keeps one ignored target, so that every weight still gets a gradient, of zero.
-        targets = np.flatnonzero(self.is_target) if self.is_target.any() else np.zeros(1, np.int64)
-        return Layout(tree, real_tokens, fed_index, computed_index, targets, find_in_runs(self.bounds, targets)[0])
+        tree, computed_index = Tree(lengths, common), np.full(len(self.tokens), -1)
+        for start, path in zip(self.bounds[order].tolist(), tree.paths, strict=False):
+            computed_index[start : start + len(path)] = path
+        return Layout(tree, real_tokens, fed_index, computed_index, targets, sequence_of_target)
+
+    def _forest(self, lengths: np.ndarray, options: LayoutOptions) -> Forest:
+        if options.shares_prefixes:
+            forest = find_prefixes(self.sequences(lengths), options.longest_sharing)
+            if self.must_be_shared or forest.saving > LEAST_SAVING:
+                return forest
+        return Forest(np.arange(len(lengths)), lengths, 0 * lengths)

@@ -7,6 +7,7 @@ from typing import Any
 
 from padless.batches.flat import is_flat
 from padless.batches.layout import HostRow, LayoutOptions
+from padless.plan.splitting import Load
 
 TALLY = "padless"  # Its key in a batch.
 
@@ -17,7 +18,7 @@ class Tally:
     Not a dataclass, since FSDP would walk through one in search of tensors.
     """
 
-    peers: list[list[int]] | None = None  # The lengths that each rank has, if they are known without asking.
+    peers: list[Load] | None = None  # What each rank has, if that is known without asking.
     step_targets: int | None = None  # Of all ranks, likewise.
     ledger: Counter[str] | None = None  # Of rows that were tokenised only now.
     is_replica: bool = False  # Another rank has the same batch, and counts it.
@@ -28,6 +29,17 @@ class Tally:
 
     def __init__(self, lengths: list[int], targets: list[int], sources: list[int]) -> None:
         self.lengths, self.targets, self.sources = lengths, targets, sources
+        # Of an example with several sequences: whether this is a later one, and how many tokens it repeats.
+        self.is_later, self.repeated = [False] * len(lengths), [0] * len(lengths)
+
+    @property
+    def own_tokens(self) -> list[int]:
+        """Each token of an example counts once."""
+        return [length - repeated for length, repeated in zip(self.lengths, self.repeated, strict=True)]
+
+    def select(self, chosen: list[int]) -> "Tally":
+        names = ("lengths", "targets", "sources", "is_later", "repeated")
+        return Tally([], [], []).replace(**{name: [getattr(self, name)[each] for each in chosen] for name in names})
 
     def replace(self, **values: Any) -> "Tally":
         other = copy.copy(self)
@@ -42,11 +54,13 @@ def with_tally(batch: Mapping[str, Any], **values: Any) -> dict[str, Any]:
     return {**batch, TALLY: batch[TALLY].replace(**values)}
 
 
-def with_host_row(batch: dict[str, Any], options: LayoutOptions | None = None) -> dict[str, Any]:
+def with_host_row(
+    batch: dict[str, Any], options: LayoutOptions | None = None, budget: int | None = None
+) -> dict[str, Any]:
     """A flat batch with its host's copy, which is laid out at once if the model's `options` are known."""
     if not is_flat(batch):
         return batch
-    row = HostRow(batch)
+    row = HostRow(batch, budget)
     if options is not None:
         row.layout(options)
     return with_tally(batch, host_row=row)

@@ -108,4 +108,6 @@ class Loader(BatchLoader):
                 # An overflow may have cut the check short on some ranks only, so each try at the first step repeats it.
                 is_first_step = trainer.is_training and not trainer.has_trained_a_step
                 options = trainer.model.layout_options(trainer.state, checks_again=is_first_step)
+        else:
+            options = self.dataset.options_without_trainer()
         return self.dataset.split(batch, microbatch_size, options)

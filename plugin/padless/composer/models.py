@@ -16,7 +16,7 @@ from padless.model.backbone import Backbone
 from padless.model.flops import Flops
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.hugging_face.modules import freeze_other_modalities
-from padless.model.runner import FP8_TOKEN_MULTIPLE, FlatRunner
+from padless.model.runner import FP8_TOKEN_MULTIPLE, FlatRunner, Sharing
 from padless.util.labels import IGNORED
 
 __all__ = ["CausalLM"]
@@ -37,7 +37,7 @@ def device_of(state: State) -> torch.device:
 class FlatRowModel(AnyConfigModel):
     """Takes flat rows itself, and leaves every other batch to the stock class that follows it."""
 
-    def take_flat_rows(self, backbone_class: type[Backbone], share_prefixes: bool) -> None:
+    def take_flat_rows(self, backbone_class: type[Backbone], share_prefixes: Sharing) -> None:
         backbone = backbone_class(maybe_get_underlying_model(self.model))
         freeze_other_modalities(self.model)
         self.runner = FlatRunner(backbone, share_prefixes)
@@ -96,7 +96,7 @@ class FlatRowModel(AnyConfigModel):
 class CausalLM(FlatRowModel):
     """Composer's `HuggingFaceModel`, with the same arguments, for a causal model that is fed flat rows."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, *, share_prefixes: bool = True, **arguments: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any = None, *, share_prefixes: Sharing = True, **arguments: Any) -> None:
         metrics = [LanguageCrossEntropy(), LanguagePerplexity()]
         super().__init__(
             model, tokenizer, **{"use_logits": True, "shift_labels": True, "metrics": metrics, **arguments}

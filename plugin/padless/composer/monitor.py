@@ -118,7 +118,7 @@ class Monitor(Callback):
         counts = {"work": work, "sequences": len(tally.lengths), "computed": self._computed}
         counts.update({key: tally.ledger[key] if tally.ledger else 0 for key in _LOST})
         counts.update({f"{name}/{key}": 0 for name in names for key in ("tokens", "trained", "loss")})
-        for source, length, targets in zip(tally.sources, tally.lengths, tally.targets, strict=True):
+        for source, length, targets in zip(tally.sources, tally.own_tokens, tally.targets, strict=True):
             counts[f"{names[source]}/tokens"] += length
             counts[f"{names[source]}/trained"] += targets
         for sources, losses in self._losses:

@@ -156,8 +156,10 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
             raise ValueError("`packing` needs lengths, which `lazy: true` does not learn ahead. Remove one of the two.")
         if self.lazy and self.sources:
             raise ValueError("`sources` are mixed by length, which `lazy: true` does not learn ahead. Remove `lazy`.")
-        if self.group_by_prefix and (self.lazy or self.is_streamed or self.sources):
-            raise ValueError("`group_by_prefix` needs one prepared source: use `path` or `hf_name`, without `lazy`.")
+        if self.group_by_prefix and (self.lazy or self.is_streamed):
+            raise ValueError(
+                "`group_by_prefix` needs prepared data: use `path`, `hf_name` or `sources`, without `lazy`."
+            )
         if not self.is_streamed:
             for key in self.given(*StreamingKeys.model_fields):
                 notice(f"`{key}` has no effect without `remote`, `local` or `streams`.")
@@ -165,12 +167,13 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
 
 
 class FinetuningConfig(DatasetConfig):
-    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    overlong: Literal["truncate", "drop", "drop_oldest_turns", "error"] = "truncate"
+    weight_field: str | None = None
     truncate_field: str | None = None
     prompt_template: str | None = None
     response_template: str | None = None
     target_prompts: str = "none"
-    target_responses: Literal["last", "all"] = "last"
+    target_responses: Literal["last", "all", "each"] = "last"
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     chat_date: datetime.date = datetime.date(2024, 7, 26)
@@ -185,6 +188,8 @@ class FinetuningConfig(DatasetConfig):
     def _targets(self) -> "FinetuningConfig":
         if not re.fullmatch(r"none|all|length>=[1-9]\d*", self.target_prompts):
             raise ValueError(f"`target_prompts` is `none`, `all` or `length>=N`, not `{self.target_prompts}`.")
+        if self.target_responses == "each" and self.target_prompts != "none":
+            raise ValueError("`target_responses: each` needs `target_prompts: none`, since its replies share prompts.")
         if not self.decoder_only_format and (self.target_prompts, self.target_responses) != ("none", "last"):
             raise ValueError("`decoder_only_format: false` needs `target_prompts: none` and `target_responses: last`.")
         return self

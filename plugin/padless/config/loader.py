@@ -1,7 +1,7 @@
 """The keys of a loader, and of the sources that it mixes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -28,7 +28,7 @@ class LoaderKeys(Keys):
     # Foundry tells a builder none of these, so the config transform copies them in.
     seed: int = Field(17, ge=0)
     evaluation: bool = False
-    share_prefixes: bool = True
+    share_prefixes: bool | Literal["always"] = True
 
 
 class SourceKeys(Keys):
@@ -78,7 +78,7 @@ class LoaderConfig:
     @property
     def shares_prefixes(self) -> bool:
         """Whether it pays to keep sequences with a common prefix together."""
-        return self.keys.share_prefixes and not self.is_padded and isinstance(self.dataset, FinetuningConfig)
+        return bool(self.keys.share_prefixes) and not self.is_padded and isinstance(self.dataset, FinetuningConfig)
 
 
 _WHOLE_LOADER_KEYS = {*OrderKeys.model_fields, "max_seq_len", "decoder_only_format", "mlm_probability"}

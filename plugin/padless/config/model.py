@@ -24,7 +24,7 @@ class ModelKeys(Keys):
     config_overrides: dict[str, Any] = Field(default_factory=dict)
     allow_embedding_resizing: bool = False
     use_train_metrics: bool = True
-    share_prefixes: bool = True
+    share_prefixes: bool | Literal["always"] = True
 
 
 _WAYS_OUT = {

@@ -1,12 +1,15 @@
 """Rows to prompts and references, by the readers and templates of training."""
 
 import copy
+from collections import Counter
 from typing import Any, NamedTuple
 
 from padless.config.evaluation import SetConfig
-from padless.examples.conversations import Conversation
+from padless.examples.chats.reading import CHAT_FIELDS
+from padless.examples.chats.turns import Conversation
+from padless.examples.chats.writer import MarkedText
 from padless.examples.encoded import Account
-from padless.examples.finetuning import FinetuningEncoder, shorten_field
+from padless.examples.finetuning import Draft, FinetuningEncoder, shorten_field
 from padless.examples.schemas import Pair
 from padless.examples.tokenizer import Tokenizer, check_text
 from padless.sources.locate import locate
@@ -15,7 +18,7 @@ from padless.sources.streams import StreamRows
 from padless.util.errors import BadRow, PadlessError, notice
 from padless.util.templates import as_written, field_of
 
-_CONTENT_FIELDS = ("messages", "conversations", "prompt", "response", "completion")
+_CONTENT_FIELDS = (*CHAT_FIELDS, "prompt", "response", "completion")
 
 
 class Question(NamedTuple):
@@ -67,7 +70,7 @@ class QuestionReader:
             field_of(fields, config.group_by)
         used = [config.reference_field] if config.reference_field else []
         if not config.prompt_template:
-            used += _CONTENT_FIELDS[: 3 if config.reference_field else None]
+            used += _CONTENT_FIELDS[: len(CHAT_FIELDS) + 1 if config.reference_field else None]
         left_out = {key_for(name) for name in used if name != config.group_by}
         return type(fields)({name: value for name, value in fields.items() if name not in left_out})
 
@@ -124,27 +127,30 @@ class QuestionReader:
             return schemas.read(fields if "output" in fields else {**fields, "output": first})
         conversation = schemas.read({**fields, "messages": [*fields[chat], reply]})
         assert isinstance(conversation, Conversation)
-        if len(conversation.messages) > 1 and conversation.messages[-2]["role"] == "assistant":
-            del conversation.messages[-2], conversation.weights[-2]
+        if len(conversation.turns) > 1 and conversation.turns[-2].is_reply:
+            del conversation.turns[-2]
         return conversation
 
     def _from_pair(self, pair: Pair) -> Question:
         prompt = self._tokenizer.encode([pair.prompt])[0]
-        return Question(pair.prompt, prompt, self._encoder.tokenise([pair])[0].tokens[len(prompt) :], [pair.response])
+        return Question(
+            pair.prompt,
+            prompt,
+            self._encoder.tokenise([self._encoder.render(pair)])[0][0].tokens[len(prompt) :],
+            [pair.response],
+        )
 
     def _from_chat(self, chat: Conversation) -> Question:
-        messages = chat.messages[: chat.replies[-1] + 1]
-        chat = Conversation(messages, chat.tools, [False] * (len(chat.weights) - 1) + [True])
-        text, spans = self._encoder.finder.find(chat)
-        start, end = spans[-1]
-        prompt = self._tokenizer.encode([check_text(text[:start])], special=False)[0]
-        example = self._encoder.tokenise([self._encoder.render(chat)])[0]
-        response = example.tokens[slice(*example.trained[-1])]
-        reference = messages[-1]["content"]
-        if messages[-1].get("tool_calls"):  # A call is text only as the template writes it.
-            ending = self._tokenizer.original.decode(response[-1:])
-            reference = text[start:end].removesuffix(ending)
-        return Question(text[:start], prompt, response, [reference])
+        turns = chat.turns[: max(place for place, turn in enumerate(chat.turns) if turn.is_reply) + 1]
+        reply = self._encoder.writer(chat).last_reply(chat._replace(turns=turns))
+        text = check_text("".join(reply))
+        ((example,),) = self._encoder.tokenise(
+            [Draft([MarkedText(text, [(len(reply.context), len(text))], [1.0])], Counter())]
+        )
+        response, reference = example.tokens[example.targets[0][0] :], turns[-1].text
+        if turns[-1].calls:  # A call is text only as the template writes it.
+            reference = (reply.text + reply.added_stop).removesuffix(self._tokenizer.original.decode(response[-1:]))
+        return Question(reply.context, self._tokenizer.encode([reply.context], special=False)[0], response, [reference])
 
 
 def _references(value: Any, name: str) -> list[str]:

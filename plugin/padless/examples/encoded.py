@@ -1,5 +1,6 @@
 """Sequences laid end to end, with an account of every token that was read to make them."""
 
+import bisect
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,23 +8,63 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from padless.util.ranges import bounds_of
-
-# One record for each sequence. Stores hold these bytes: see `STORE_VERSION`.
+# One record for each unit of the plan. Stores hold these bytes: see `STORE_VERSION`.
 RECORD = np.dtype(
     [("offset", "<i8"), ("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("file", "<i4")]
 )
+# Where a later sequence of a tree begins in the tokens, and how many it takes from the one before.
+FORK = np.dtype([("offset", "<i8"), ("common", "<i4")])
+# A run of trained tokens whose weight is not 1.
+WEIGHT = np.dtype([("offset", "<i8"), ("length", "<i4"), ("weight", "<f4")])
 TOKEN_ENTRIES = ("read", "trained", "context", "truncated", "dropped")
 
 
 class Seq(NamedTuple):
-    """One sequence, as a collator gets it."""
+    """One unit of the plan: a sequence, or with `forks` a tree of them, with its tokens in depth-first order."""
 
     tokens: np.ndarray
     mask: np.ndarray | None  # True where a token is trained. None stands for all but the first.
+    weights: np.ndarray | None = None  # Of each token's loss. None stands for 1.
+    forks: tuple[tuple[int, int], ...] = ()
 
     def trained(self) -> np.ndarray:
         return np.arange(len(self.tokens)) > 0 if self.mask is None else self.mask
+
+    def paths(self) -> list["Seq"]:
+        """Its sequences. A token is trained in the first that holds it."""
+        if not self.forks:
+            return [self]
+        starts, commons = zip((0, 0), *self.forks, strict=True)
+        paths, index = [], np.empty(0, np.int64)
+        for start, end, common in zip(starts, (*starts[1:], len(self.tokens)), commons, strict=True):
+            index = np.concatenate([index[:common], np.arange(start, end)])
+            weights = None if self.weights is None else self.weights[index]
+            paths.append(Seq(self.tokens[index], self.trained()[index] & (index >= start), weights))
+        return paths
+
+
+class Tokens(NamedTuple):
+    """The arrays that records point into."""
+
+    ids: np.ndarray
+    mask: np.ndarray | None
+    forks: np.ndarray
+    weights: np.ndarray
+
+    def sequence(self, start: int, end: int) -> Seq:
+        plain = Seq(self.ids[start:end], None if self.mask is None else self.mask[start:end])
+        if not (len(self.forks) or len(self.weights)):
+            return plain
+        forks, runs = (_within(each, start, end) for each in (self.forks, self.weights))
+        weights = np.ones(end - start, np.float32) if runs else None
+        for offset, length, weight in runs:
+            weights[offset - start : offset - start + length] = weight  # type: ignore[index]
+        return plain._replace(weights=weights, forks=tuple((offset - start, common) for offset, common in forks))
+
+
+def _within(table: np.ndarray, start: int, end: int) -> list[tuple[Any, ...]]:
+    offsets = table["offset"]  # numpy's own search would copy the whole column.
+    return table[bisect.bisect_left(offsets, start) : bisect.bisect_left(offsets, end)].tolist()
 
 
 @dataclass
@@ -36,7 +77,7 @@ class Account:
         self.notes += other.notes
 
     def note(self, file: int, row: int, fate: str, tokens: int, reason: str) -> None:
-        """Record that a row was `truncated`, `dropped` or `skipped`."""
+        """Record that a row was `truncated`, `dropped`, `skipped` or `flagged`."""
         self.ledger[f"{fate}_rows"] += 1
         if tokens:
             self.ledger[fate] += tokens
@@ -49,12 +90,20 @@ class Encoded:
     tokens: np.ndarray | None  # None when the offsets point into the input itself.
     mask: np.ndarray | None
     account: Account
+    forks: np.ndarray = field(default_factory=lambda: np.empty(0, FORK))
+    weights: np.ndarray = field(default_factory=lambda: np.empty(0, WEIGHT))
+
+    def move(self, offset: int) -> None:
+        """Its tokens now follow this many others."""
+        for table in (self.records, self.forks, self.weights):
+            table["offset"] += offset
 
     def sequences(self) -> Iterator[Seq]:
         assert self.tokens is not None
-        for offset, length in self.records[["offset", "length"]].tolist():
-            own = slice(offset, offset + length)
-            yield Seq(self.tokens[own], None if self.mask is None else self.mask[own])
+        tokens = Tokens(self.tokens, self.mask, self.forks, self.weights)
+        return (
+            tokens.sequence(offset, offset + length) for offset, length in self.records[["offset", "length"]].tolist()
+        )
 
 
 def make_records(account: Account, **columns: Any) -> np.ndarray:
@@ -69,14 +118,18 @@ def make_records(account: Account, **columns: Any) -> np.ndarray:
 
 
 def join(parts: Sequence[Encoded]) -> Encoded:
-    account = Account()
+    account, offset = Account(), 0
     for part in parts:
         account.add(part.account)
-    records = np.concatenate([np.empty(0, RECORD), *(part.records for part in parts)])
-    tokens = [part.tokens for part in parts if part.tokens is not None]
-    masks = [part.mask for part in parts if part.mask is not None]
-    if tokens:
-        records["offset"] += np.repeat(bounds_of([len(each) for each in tokens])[:-1], [len(p.records) for p in parts])
-    return Encoded(
-        records, np.concatenate(tokens) if tokens else None, np.concatenate(masks) if masks else None, account
+        if part.tokens is not None:
+            part.move(offset)
+            offset += len(part.tokens)
+
+    def joined(name: str, *empty: np.ndarray) -> Any:
+        arrays = [*empty, *(getattr(part, name) for part in parts if getattr(part, name) is not None)]
+        return np.concatenate(arrays) if arrays else None
+
+    records, forks, weights = (
+        joined(name, np.empty(0, dtype)) for name, dtype in (("records", RECORD), ("forks", FORK), ("weights", WEIGHT))
     )
+    return Encoded(records, joined("tokens"), joined("mask"), account, forks, weights)

@@ -9,15 +9,19 @@ from padless.examples.encoded import Account, Encoded
 from padless.examples.preprocessing import Preprocessing
 from padless.examples.tokenizer import Tokenizer
 from padless.sources.rows import Block, Fields, Input, Row
-from padless.util.errors import BadRow, PadlessError
+from padless.util.errors import BadRow, PadlessError, UnknownSchema
 
 T = TypeVar("T")
+
+_NEIGHBOURS = 20  # These rows tell whether a fault is rare.
 
 
 class Encoder(ABC):
     """Turns rows into sequences."""
 
     chat_template_text: Any = None
+    # Raise this when a correction gives a row other tokens, so that stores with the wrong ones are not reused.
+    rules_version = 1
 
     def __init__(self, config: DatasetConfig, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
@@ -26,6 +30,10 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, rows: Iterable[Row], file: int, name: str) -> Encoded:
         """The sequences of some rows of the input with this index and name."""
+
+    def is_read_as_by_first_rules(self, fields: Fields) -> bool:
+        """Whether version 1 of the rules made the same of this row."""
+        return True
 
     def blocks(self, source: Input) -> Iterator[Block]:
         return source.blocks()
@@ -39,17 +47,28 @@ class Encoder(ABC):
         self, rows: Iterable[Row], read: Callable[[Fields], T], file: int, name: str, account: Account
     ) -> Iterator[tuple[int, Fields, T]]:
         """Each row's number, its fields after preprocessing, and what `read` makes of them."""
-        for row, fields in rows:
-            account.ledger["rows"] += 1
+
+        def attempt(fields: Fields | BadRow) -> tuple[Fields, T] | BadRow:
             try:
                 if isinstance(fields, BadRow):
-                    raise fields
+                    return fields
                 fields = self.preprocessing(fields)
-                result = read(fields)
+                return fields, read(fields)
             except BadRow as fault:
-                self.refuse(fault, row, file, name, account)
+                return fault
+
+        rows = list(rows)
+        for place, (row, fields) in enumerate(rows):
+            account.ledger["rows"] += 1
+            if not isinstance(result := attempt(fields), BadRow):
+                yield row, *result
+            elif self.config.on_bad_row == "skip":
+                self.refuse(result, row, file, name, account)
             else:
-                yield row, fields, result
+                are_bad = [isinstance(attempt(each), BadRow) for _, each in rows[place + 1 : place + 1 + _NEIGHBOURS]]
+                others = place + len(are_bad)
+                is_rare = 2 * sum(are_bad) <= others if others else not isinstance(result, UnknownSchema)
+                raise result.at(name, row, is_rare=is_rare) from result.__cause__
 
     def too_long(self, name: str, row: int, length: int) -> PadlessError:
         return PadlessError(

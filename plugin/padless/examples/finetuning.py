@@ -1,42 +1,48 @@
-"""Fine-tuning rows to examples, and examples to sequences of at most `max_seq_len`."""
+"""Fine-tuning rows to examples, whose sequences have at most `max_seq_len` tokens."""
 
 import bisect
 import copy
+import functools
 import itertools
+import json
+from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cached_property
-from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from padless.config.dataset import FinetuningConfig
-from padless.examples.chat_template import ChatTemplate
-from padless.examples.conversations import Conversation
-from padless.examples.encoded import Account, Encoded, make_records
+from padless.examples.chats.reading import read_weight
+from padless.examples.chats.template import ChatTemplate
+from padless.examples.chats.turns import Conversation
+from padless.examples.chats.writer import ChatWriter, MarkedText
+from padless.examples.encoded import FORK, WEIGHT, Account, Encoded, make_records
 from padless.examples.encoder import Encoder
-from padless.examples.reply_spans import ReplyFinder, Span
+from padless.examples.example import (
+    Branch,
+    Example,
+    Target,
+    as_tree,
+    sequences_of,
+    size_of,
+    token_spans,
+    tokenise_in_pieces,
+    tokenise_in_turn,
+)
 from padless.examples.schemas import Content, Labelled, Pair, SchemaReader, Turns
 from padless.examples.tokenizer import Tokenizer, check_text
 from padless.sources.rows import Fields, Row
 from padless.util.errors import BadRow
 from padless.util.ranges import bounds_of
-from padless.util.templates import text_of
+from padless.util.templates import field_of, text_of
 
 
-class Example(NamedTuple):
-    tokens: list[int]
-    trained: list[Span]  # In order, and not overlapping.
-    unused_replies: int = 0  # Left out by `target_responses: last`.
+class Draft(NamedTuple):
+    """All that can be done for a row before tokenising, which is done in batches."""
 
-
-class Chat(NamedTuple):
-    text: str
-    replies: list[Span]
-    weights: list[bool]
-
-
-Draft = Pair | Chat | Turns | Labelled
+    content: Pair | Turns | Labelled | list[MarkedText]
+    ledger: Counter[str]  # Of what is worth telling about it.
+    weight: float = 1.0
 
 
 def shorten_field(fields: Fields, name: str, fits: Callable[[Fields], bool]) -> Fields:
@@ -53,75 +59,133 @@ def shorten_field(fields: Fields, name: str, fits: Callable[[Fields], bool]) -> 
 
 class FinetuningEncoder(Encoder):
     config: FinetuningConfig
+    rules_version = 2
 
     def __init__(self, config: FinetuningConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
-        self.chat_template = ChatTemplate(config, tokenizer.original)
-        self.chat_template_text = self.chat_template.text
-        self.schemas = SchemaReader(config, tokenizer, has_chat_template=bool(self.chat_template.text))
+        self._template = ChatTemplate(
+            config.chat_template, config.chat_template_kwargs, config.chat_date, tokenizer.original
+        )
+        self.chat_template_text = self._template.text
+        self.schemas = SchemaReader(config, tokenizer, has_chat_template=bool(self._template.text))
         policy = config.target_prompts
         self._trained_prompt = {"none": np.inf, "all": 1}.get(policy) or int(policy.removeprefix("length>="))
+        self._writer_with = functools.lru_cache(64)(self._make_writer)
 
-    @cached_property
-    def finder(self) -> ReplyFinder:
+    def writer(self, chat: Conversation) -> ChatWriter:
+        return self._writer_with(json.dumps(chat.template_variables or {}, default=str))
+
+    def _make_writer(self, variables: str) -> ChatWriter:
         original = self.tokenizer.original
-        return ReplyFinder(self.chat_template, {*original.get_added_vocab(), *original.all_special_tokens})
+        added = {*original.get_added_vocab(), *original.all_special_tokens}
+        return ChatWriter(self._template, json.loads(variables), added, original.eos_token or "")
+
+    def is_read_as_by_first_rules(self, fields: Fields) -> bool:
+        content = self.schemas.read(self.preprocessing(fields))
+        return not (
+            isinstance(content, Conversation)
+            or any(self.schemas.unread_fields(fields, content))
+            or self.schemas.has_mask(fields)
+        )
 
     def encode(self, rows: Iterable[Row], file: int, name: str) -> Encoded:
         account = Account()
         good = list(self.good_rows(rows, self.draft, file, name, account))
         kept = []
-        for (row, fields, _), example in zip(good, self.tokenise([draft for _, _, draft in good]), strict=True):
+        for (row, fields, draft), whole in zip(good, self.tokenise([draft for _, _, draft in good]), strict=True):
             try:
-                if fitted := self._fit(example, fields, row, file, name, account):
-                    kept.append((row, fitted))
+                example, reason = self._fit(whole, fields, name, row) if draft.weight else ([], "its weight is 0")
             except BadRow as fault:
                 self.refuse(fault, row, file, name, account)
-        return self._lay_out(kept, file, account)
+                continue
+            account.ledger["read"] += size_of(whole)
+            if not any(branch.is_trained for branch in example):
+                account.note(
+                    file,
+                    row,
+                    "dropped",
+                    size_of(whole),
+                    reason or "it has an empty prompt or response, or no token to train on",
+                )
+                continue
+            if size_of(example) < size_of(whole):
+                account.note(file, row, "truncated", size_of(whole) - size_of(example), reason)
+            account.ledger.update(+draft.ledger)
+            if draft.ledger["empty_replies"]:
+                account.note(file, row, "flagged", 0, "a reply is empty, and trains only the end of its turn")
+            kept.append((row, example, draft.weight))
+        return self._as_arrays(kept, file, account)
 
     def draft(self, fields: Fields) -> Draft:
-        """All that can be done for a row before tokenising, which is done in batches."""
-        if self.config.truncate_field:
-            self._check_truncate_field(fields, self.config.truncate_field)
-        return self.render(self.schemas.read(fields))
+        if name := self.config.truncate_field:
+            text_of(fields, name)
+            if name not in fields:
+                raise BadRow(f"`truncate_field: {name}` must name a field at the top of the row.")
+        content = self.schemas.read(fields)
+        draft = self.render(content)
+        draft.ledger.update(f"field:{name}" for name in self.schemas.unread_fields(fields, content))
+        try:
+            weight = field_of(fields, self.config.weight_field) if self.config.weight_field else None
+        except BadRow:
+            weight = None
+        if weight in (None, ""):
+            return draft
+        draft.ledger["rows_with_weight"] += 1
+        return draft._replace(weight=read_weight(weight, f"The field `{self.config.weight_field}`"))
 
     def render(self, content: Content) -> Draft:
+        ledger: Counter[str] = Counter()
         if not isinstance(content, Conversation):
-            return content
-        text, replies = self.finder.find(content)
-        if not self.tokenizer.has_offsets:
-            return self._in_pieces(check_text(text), replies, content.weights)
-        return Chat(check_text(text), replies, content.weights)
-
-    @staticmethod
-    def _check_truncate_field(fields: Fields, name: str) -> None:
-        text_of(fields, name)
-        if name not in fields:
-            raise BadRow(f"`truncate_field: {name}` must name a field at the top of the row.")
+            return Draft(content, ledger)
+        texts = self.writer(content).write(content, self.config.target_responses, ledger)
+        if len(texts) > 1 and (self.config.target_prompts != "none" or not self.config.decoder_only_format):
+            raise BadRow("This template needs a sequence for each reply of this chat. Set `target_prompts: none`.")
+        for marked in texts:
+            check_text(marked.text)
+            if not self.tokenizer.has_offsets:
+                tokenise_in_pieces(marked, self.tokenizer)
+        return Draft(texts, ledger)
 
     def tokenise(self, drafts: list[Draft]) -> list[Example]:
-        pairs = [draft for draft in drafts if isinstance(draft, Pair)]
+        contents = [draft.content for draft in drafts]
+        pairs = [each for each in contents if isinstance(each, Pair)]
         prompts = iter(self.tokenizer.encode([pair.prompt for pair in pairs]))
         responses = iter(self.tokenizer.encode([pair.response for pair in pairs], is_target=True))
-        texts = [draft.text for draft in drafts if isinstance(draft, Chat)]
-        chats = iter(self.tokenizer.encode_with_offsets(texts) if texts else ())
+        whole_chats = [each[0].text for each in contents if isinstance(each, list) and len(each) == 1]
+        chats = iter(self.tokenizer.encode_with_offsets(whole_chats) if self.tokenizer.has_offsets else ())
         examples = []
-        for draft in drafts:
-            if isinstance(draft, Pair):
+        for content, ledger, _ in drafts:
+            if isinstance(content, Pair):
                 prompt, response = next(prompts), next(responses)
                 has_second_bos = prompt[:1] == response[:1] == [self.tokenizer.bos]
-                examples.append(self._from_turns([(prompt, response[has_second_bos:])]))
-            elif isinstance(draft, Chat):
+                examples.append([self._from_turns([(prompt, response[has_second_bos:])], ledger)])
+            elif isinstance(content, Turns):
+                examples.append([self._from_turns(content.turns, ledger)])
+            elif isinstance(content, Labelled):
+                edges = np.flatnonzero(np.diff(content.mask, prepend=False, append=False)).tolist()
+                examples.append(
+                    [Branch(content.tokens, [(a, b, 1.0) for a, b in zip(edges[::2], edges[1::2], strict=True)])]
+                )
+            elif len(content) == 1 and self.tokenizer.has_offsets:
                 tokens, offsets = next(chats)
-                examples.append(self._targets(tokens, [_overlap(offsets, s) for s in draft.replies], draft.weights))
-            elif isinstance(draft, Turns):
-                examples.append(self._from_turns(draft.turns))
+                examples.append(
+                    [Branch(tokens, self._targets(len(tokens), token_spans(offsets, content[0]), content[0].weights))]
+                )
             else:
-                edges = np.flatnonzero(np.diff(draft.mask, prepend=False, append=False)).tolist()
-                examples.append(Example(draft.tokens, list(zip(edges[::2], edges[1::2], strict=True))))
+                examples.append(self._from_texts(content))
         return examples
 
-    def _from_turns(self, turns: list[tuple[list[int], list[int]]]) -> Example:
+    def _from_texts(self, texts: list[MarkedText]) -> Example:
+        if self.tokenizer.has_offsets:
+            tokenised = tokenise_in_turn(texts, self.tokenizer)
+        else:
+            tokenised = (tokenise_in_pieces(each, self.tokenizer) for each in texts)
+        return as_tree(
+            (tokens, self._targets(len(tokens), spans, marked.weights))
+            for (tokens, spans), marked in zip(tokenised, texts, strict=True)
+        )
+
+    def _from_turns(self, turns: list[tuple[list[int], list[int]]], ledger: Counter[str]) -> Branch:
         """Foundry's rules: a row with an empty side trains nothing, and the last response ends in one EOS."""
         tokens: list[int] = []
         replies = []
@@ -129,99 +193,100 @@ class FinetuningEncoder(Encoder):
             replies.append((len(tokens) + len(prompt), len(tokens) + len(prompt) + len(response)))
             tokens += prompt + response
         if not all(prompt and response for prompt, response in turns):
-            return Example(tokens, [])
+            return Branch(tokens, [])
         if self.tokenizer.eos not in (None, tokens[-1]):
             tokens.append(self.tokenizer.eos)
             replies[-1] = replies[-1][0], len(tokens)
-        return self._targets(tokens, replies, [True] * len(replies))
+        ledger["unused_replies"] = unused = len(replies) - 1 if self.config.target_responses == "last" else 0
+        return Branch(tokens, self._targets(len(tokens), replies, [0.0] * unused + [1.0] * (len(replies) - unused)))
 
-    def _in_pieces(self, text: str, replies: list[Span], weights: list[bool]) -> Labelled:
-        """A Python tokenizer gives no offsets, so the pieces between replies must add up to the whole."""
-        edges = [0, *itertools.chain(*replies), len(text)]
-        whole, *pieces = self.tokenizer.encode(
-            [text, *(text[a:b] for a, b in itertools.pairwise(edges))], special=False
+    def _targets(self, length: int, replies: list[tuple[int, int]], weights: list[float]) -> list[Target]:
+        targets = [(start, end, weight) for (start, end), weight in zip(replies, weights, strict=True) if weight]
+        if self._trained_prompt == np.inf:
+            return targets
+        edges = [0, *itertools.chain(*replies), length]
+        return sorted(
+            targets
+            + [(a, b, 1.0) for a, b in zip(edges[::2], edges[1::2], strict=True) if b - a >= self._trained_prompt]
         )
-        if whole != list(itertools.chain(*pieces)):
-            raise BadRow("A token spans the edge of a reply, and only a fast tokenizer can say which. Use one.")
-        ends = bounds_of([len(piece) for piece in pieces]).tolist()
-        mask = np.zeros(len(whole), bool)
-        for start, end in self._targets(whole, list(zip(ends[1:-1:2], ends[2::2], strict=True)), weights).trained:
-            mask[start:end] = True
-        return Labelled(whole, mask)
 
-    def _targets(self, tokens: list[int], replies: list[Span], weights: list[bool]) -> Example:
-        wanted = [reply for reply, weight in zip(replies, weights, strict=True) if weight]
-        trained = wanted if self.config.target_responses == "all" else wanted[-1:]
-        unused = len(wanted) - len(trained)
-        if self._trained_prompt != np.inf:
-            edges = [0, *itertools.chain(*replies), len(tokens)]
-            prompts = [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if b - a >= self._trained_prompt]
-            trained = sorted(trained + prompts)
-        return Example(tokens, trained, unused)
-
-    def _fit(self, whole: Example, fields: Fields, row: int, file: int, name: str, account: Account) -> Example | None:
-        """The example within `max_seq_len`, or None if it is dropped."""
-        example, limit = whole, self.config.max_seq_len
-        if self._width(example) > limit and self.config.truncate_field:
-            shorter = shorten_field(fields, self.config.truncate_field, lambda f: self._width(self._one(f)) <= limit)
-            example = self._one(shorter)
-        reason = f"`{self.config.truncate_field}` was shortened to fit `max_seq_len`"
-        is_too_long = self._width(example) > limit
-        if is_too_long:
-            if self.config.overlong == "error":
-                raise self.too_long(name, row, len(whole.tokens))
-            reason = f"{len(whole.tokens)} tokens are over `max_seq_len` of {limit}"
-            example = self._truncate(example, limit) if self.config.overlong == "truncate" else Example([], [])
-            if example.tokens and not example.trained:
-                reason = f"the prompt alone fills `max_seq_len` of {limit}"
-
-        account.ledger["read"] += len(whole.tokens)
-        if not any(end > max(start, 1) for start, end in example.trained):
-            empty = "it has an empty prompt or response, or no token to train on"
-            account.note(file, row, "dropped", len(whole.tokens), reason if is_too_long else empty)
-            return None
-        if len(example.tokens) < len(whole.tokens):
-            account.note(file, row, "truncated", len(whole.tokens) - len(example.tokens), reason)
-        return example
+    def _fit(self, whole: Example, fields: Fields, name: str, row: int) -> tuple[Example, str]:
+        """The example within `max_seq_len`, and why it is not whole."""
+        example, config, limit, reason = whole, self.config, self.config.max_seq_len, ""
+        if self._width(example) > limit and config.truncate_field:
+            shorter = shorten_field(fields, config.truncate_field, lambda each: self._width(self._one(each)) <= limit)
+            fields, example = shorter, self._one(shorter)
+            reason = f"`{config.truncate_field}` was shortened to fit `max_seq_len`"
+        if self._width(example) > limit and config.overlong == "drop_oldest_turns":
+            example, reason = (
+                self._without_oldest_turns(fields) or example,
+                "its oldest turns did not fit `max_seq_len`",
+            )
+        if self._width(example) <= limit:
+            return example, reason
+        longest = max(branch.end for branch in whole)
+        if config.overlong == "error":
+            raise self.too_long(name, row, longest)
+        reason = f"{longest} tokens are over `max_seq_len` of {limit}"
+        if config.overlong == "drop":
+            return [], reason
+        example = self._truncate(example, limit)
+        return example, reason if any(
+            each.targets for each in example
+        ) else f"the prompt alone fills `max_seq_len` of {limit}"
 
     def _one(self, fields: Fields) -> Example:
         return self.tokenise([self.draft(fields)])[0]
 
+    def _without_oldest_turns(self, fields: Fields) -> Example | None:
+        """The latest exchanges that fit, or else the last alone. None for a row that is no chat."""
+        chat = self.schemas.read(fields)
+        if not isinstance(chat, Conversation):
+            return None
+        without = functools.cache(lambda exchanges: self.tokenise([self.render(chat.without_oldest(exchanges))])[0])
+        counts = range(len(chat.exchange_starts()) - 1)
+        return without(
+            bisect.bisect_left(counts, True, key=lambda n: self._width(without(n)) <= self.config.max_seq_len)
+        )
+
     def _width(self, example: Example) -> int:
         """An encoder and a decoder each have `max_seq_len` to themselves."""
-        if self.config.decoder_only_format or not example.trained:
-            return len(example.tokens)
-        return max(example.trained[0][0], len(example.tokens) - example.trained[0][0])
+        if self.config.decoder_only_format or not example[0].targets:
+            return max(branch.end for branch in example)
+        return max(start := example[0].targets[0][0], example[0].end - start)
 
     def _truncate(self, example: Example, limit: int) -> Example:
-        if self.config.decoder_only_format or not example.trained:
-            trained = [(start, min(end, limit)) for start, end in example.trained if start < limit]
-            return example._replace(tokens=example.tokens[:limit], trained=trained)
-        start, end = example.trained[0]
+        if self.config.decoder_only_format or not example[0].targets:
+            cut = (Branch(*sequence).cut(limit) for sequence in sequences_of(example))
+            return as_tree((branch.tokens, branch.targets) for branch in cut if branch.targets)
+        tokens, (start, end, weight) = example[0].tokens, example[0].targets[0]
         ending = [] if self.tokenizer.eos is None else [self.tokenizer.eos]
         context, target = (
             side if len(side) <= limit else side[: limit - len(ending)] + ending
-            for side in (example.tokens[:start], example.tokens[start:end])
+            for side in (tokens[:start], tokens[start:end])
         )
-        return example._replace(tokens=context + target, trained=[(len(context), len(context) + len(target))])
+        return [Branch(context + target, [(len(context), len(context) + len(target), weight)])]
 
-    def _lay_out(self, kept: list[tuple[int, Example]], file: int, account: Account) -> Encoded:
-        bounds = bounds_of([len(example.tokens) for _, example in kept])
-        flat = itertools.chain.from_iterable(example.tokens for _, example in kept)
+    def _as_arrays(self, kept: list[tuple[int, Example, float]], file: int, account: Account) -> Encoded:
+        bounds = bounds_of([size_of(example) for _, example, _ in kept])
+        flat = itertools.chain.from_iterable(branch.tokens for _, example, _ in kept for branch in example)
         tokens = np.fromiter(flat, self.tokenizer.dtype, bounds[-1])
-        mask = np.zeros(len(tokens), bool)
-        for first, (_, example) in zip(bounds.tolist(), kept, strict=False):
-            for start, end in example.trained:
-                mask[first + max(start, 1) : first + end] = True  # Nothing predicts a sequence's first token.
+        mask, offset, forks, weights = np.zeros(len(tokens), bool), 0, [], []
+        for _, example, row_weight in kept:
+            for number, branch in enumerate(example):
+                forks += [(offset, branch.common)] if number else []
+                for start, end, weight in branch.targets:
+                    first, last = (offset - branch.common + each for each in (max(start, 1), end))
+                    mask[first:last] = True
+                    weights += (
+                        [(first, last - first, weight * row_weight)]
+                        if weight * row_weight != 1 and last > first
+                        else []
+                    )
+                offset += len(branch.tokens)
         ended = np.diff(bounds_of(mask & (tokens == self.tokenizer.eos))[bounds]) > 0
-        unused = sum(example.unused_replies for _, example in kept)
-        account.ledger.update(examples=len(kept), with_trained_eos=int(ended.sum()), unused_replies=unused)
+        account.ledger.update(examples=len(kept), with_trained_eos=int(ended.sum()))
+        account.ledger.update(+Counter(forks=len(forks), weighted_replies=len(weights)))
         columns = {"offset": bounds[:-1], "length": np.diff(bounds), "trained": np.diff(bounds_of(mask)[bounds])}
-        return Encoded(make_records(account, row=[row for row, _ in kept], file=file, **columns), tokens, mask, account)
-
-
-def _overlap(offsets: list[tuple[int, int]], characters: Span) -> Span:
-    """The tokens that hold any of these characters, so one that joins a header to its reply is trained."""
-    start, end = characters
-    first = bisect.bisect_right(offsets, start, key=itemgetter(1))
-    return first, bisect.bisect_left(offsets, end, first, key=itemgetter(0))
+        records = make_records(account, row=[row for row, _, _ in kept], file=file, **columns)
+        return Encoded(records, tokens, mask, account, np.array(forks, FORK), np.array(weights, WEIGHT))

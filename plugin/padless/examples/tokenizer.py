@@ -51,6 +51,12 @@ class Tokenizer:
     def dtype(self) -> str:
         return "<u2" if self.size <= 1 << 16 else "<u4"
 
+    @cached_property
+    def special_ids(self) -> set[int]:
+        """Of the tokens that are split off before any other is formed."""
+        added = self.original.added_tokens_decoder.items()
+        return set() if self.original.split_special_tokens else {number for number, token in added if token.special}
+
     @property
     def has_offsets(self) -> bool:
         return self._backend is not None

@@ -12,9 +12,11 @@ from padless.config.loader import LoaderConfig
 from padless.examples.encoded import Seq
 from padless.examples.tokenizer import Tokenizer
 from padless.plan.order import Window
+from padless.plan.splitting import Load
 from padless.sources.rows import Input
 from padless.store.reader import Store
 
+CHAT_RULES = "rules for chats"
 _DIGESTS = ("data", "tokenizer", "templates and options", "shuffle of the installed numpy and Streaming")
 
 
@@ -23,7 +25,7 @@ class RankSequences(NamedTuple):
 
     sequences: list[Seq]
     sources: list[int]
-    peers: list[list[int]] | None = None  # The lengths that each rank has, if they are known without asking.
+    peers: list[Load] | None = None  # What each rank has, if that is known without asking.
     step_targets: int | None = None  # Of all ranks, likewise.
     ledger: Counter[str] | None = None  # Of rows that were tokenised only now.
 
@@ -116,8 +118,14 @@ class Feed(ABC):
 
 def describe_changes(saved: dict[str, Any], fingerprint: dict[str, Any]) -> str:
     """What differs between two fingerprints, if anything."""
-    return "; ".join(
+    changes = "; ".join(
         f"the {name} changed" if name in _DIGESTS else f"{name} was {json.dumps(was)} and is now {json.dumps(now)}"
         for name, was in saved.items()
         if (now := fingerprint.get(name, was)) != was
     )
+    if "the data changed" in changes and CHAT_RULES in fingerprint and CHAT_RULES not in saved:
+        changes += (
+            ". If your files are the same, the cause is a correction: the padless that wrote this misread some of "
+            "these chats, such as their reasoning, stop tokens or flags, and that reading cannot be restored"
+        )
+    return changes

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from padless.config.loader import LoaderConfig
-from padless.examples.encoded import Seq
 from padless.examples.kinds import encoder_for
 from padless.examples.tokenizer import Tokenizer
-from padless.feeds.feed import Feed, Item, RankSequences, Rows
+from padless.feeds.feed import CHAT_RULES, Feed, Item, RankSequences, Rows
 from padless.plan.dealing import deal, sequences_by_rank
-from padless.plan.grouping import Groups, cut_groups, sort_by_prefix
+from padless.plan.grouping import Groups, group_source
 from padless.plan.mixing import Mix, passes_for_weights
 from padless.plan.order import Plan, Window
+from padless.plan.prefixes import Forest, find_prefixes
+from padless.plan.splitting import Load, loads_by_rank
 from padless.sources.locate import locate
 from padless.sources.token_arrays import TokenArray
 from padless.store.catalogue import Catalogue
@@ -21,6 +22,8 @@ from padless.store.prepare import Preparation
 from padless.store.reader import Store
 from padless.util.disk import digest
 from padless.util.errors import PadlessError
+
+_MOST_PEERS_WITH_TREES = 16  # For more, unfolding every rank's trees takes longer than asking.
 
 
 class PreparedFeed(Feed):
@@ -47,6 +50,7 @@ class PreparedFeed(Feed):
             self.whole_passes = [int(each) for each in self._passes]
         self._shares_prefixes = config.shares_prefixes
         self._may_be_targets = "length" if config.collator.mlm_probability else "trained"
+        self._has_trees = any(store.ledger["forks"] for store in self._stores)
         self._is_padded = config.is_padded
 
     @property
@@ -61,39 +65,55 @@ class PreparedFeed(Feed):
         return passes_for_weights([keys.weight or 0 for keys in mix], tokens)
 
     def _groups(self) -> Groups:
-        store, dataset = self._stores[0], self.config.dataset
-        if isinstance(store.inputs[0], TokenArray):
+        if any(isinstance(store.inputs[0], TokenArray) for store in self._stores):
             raise PadlessError("`group_by_prefix` does not apply to token arrays. Remove it.")
-        lengths = store.records["length"].astype(np.int64)
-        order, common = sort_by_prefix(store.tokens, store.records["offset"], lengths)
-        if dataset.packing:
-            return Groups(order, cut_groups(common, lengths[order], dataset.max_seq_len), lengths)
-        return Groups(order, cut_groups(common, np.ones_like(order), self.global_batch_size), lengths)
+        dataset = self.config.dataset
+        capacity = dataset.max_seq_len if dataset.packing else self.global_batch_size
+        sources = [
+            group_source(store.tokens, store.records, store.lengths.weights, capacity, counts_tokens=dataset.packing)
+            for store in self._stores
+        ]
+        return Groups(sources, self._passes, self._mix_seed, counts_tokens=dataset.packing)
 
     def for_rank(self, epoch: int, step: int, rank: int, world_size: int) -> RankSequences:
         numbers, packs = self._plan.step(epoch, step)
         if world_size == 1:
             return RankSequences(*self._catalogue.sequences(numbers))
+        if not len(numbers):
+            return RankSequences([], [], [Load([], [])] * world_size, 0)
         records = self._catalogue.records(numbers)[1]
-        lengths = records["length"].astype(np.int64)
-        by_rank = sequences_by_rank(self._deal(numbers, lengths, packs, world_size), world_size)
-        peers, targets = [lengths[each].tolist() for each in by_rank], int(records[self._may_be_targets].sum())
-        return RankSequences(*self._catalogue.sequences(numbers[by_rank[rank]]), peers, targets)
+        owners, forest = self._deal(numbers, packs, world_size)
+        lengths, targets = (records[name].astype(np.int64) for name in ("length", self._may_be_targets))
+        peers = None
+        if not self._has_trees:
+            peers = loads_by_rank(lengths, targets, forest, owners, world_size)
+        elif world_size <= _MOST_PEERS_WITH_TREES:
+            peers = [self.load_of(numbers[own]) for own in sequences_by_rank(owners, world_size)]
+        return RankSequences(*self._catalogue.sequences(numbers[owners == rank]), peers, int(targets.sum()))
+
+    def load_of(self, numbers: np.ndarray) -> Load:
+        paths = [path for each in self._catalogue.sequences(numbers)[0] for path in each.paths()]
+        forest = find_prefixes([each.tokens for each in paths]) if self._shares_prefixes else None
+        return Load([len(each.tokens) for each in paths], [int(each.trained().sum()) for each in paths], forest)
 
     def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
-        return self._deal(sequences, self._catalogue.lengths(sequences), packs, world_size)
+        return self._deal(sequences, packs, world_size)[0]
 
-    def _deal(self, sequences: np.ndarray, lengths: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
+    def _deal(self, numbers: np.ndarray, packs: np.ndarray, world_size: int) -> tuple[np.ndarray, Forest | None]:
         packs_a_rank = -(-self.global_batch_size // world_size)
-        whole: list[Seq] = self._catalogue.sequences(sequences)[0] if self._shares_prefixes else []
-        return deal(
-            lengths,
+        # A tree stands here as its tokens in depth-first order, which begin as its first sequence does.
+        forest = find_prefixes(self._catalogue.tokens(numbers)) if self._shares_prefixes and world_size > 1 else None
+        if forest is not None and not forest.common.any():
+            forest = None
+        owners = deal(
+            self._catalogue.lengths(numbers),
             packs,
             world_size,
             packs_a_rank=packs_a_rank if self.config.dataset.packing or self._is_padded else None,
             tokens_a_rank=packs_a_rank * self.config.dataset.max_seq_len,
-            tokens=[each.tokens for each in whole] or None,
+            forest=forest,
         )
+        return owners, forest
 
     def items(self, epoch: int, step: int) -> list[Item]:
         return self._items(*self._plan.step(epoch, step))
@@ -133,4 +153,5 @@ class PreparedFeed(Feed):
             "data": digest([store.digest for store in self._stores]),
             "mix": [float(each) for each in self._passes],
             "group_by_prefix": self.config.dataset.group_by_prefix,
+            **({CHAT_RULES: 2} if any(store.ledger["chats"] for store in self._stores) else {}),
         }

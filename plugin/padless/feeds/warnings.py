@@ -7,6 +7,37 @@ from padless.config.dataset import FinetuningConfig
 from padless.feeds.feed import Feed
 
 _LARGE_SHARE = 0.05
+_ROW_WARNINGS = {
+    "unused_replies": (
+        "earlier reply is",
+        "earlier replies are",
+        "{count} only context. `target_responses: all` trains them too.",
+    ),
+    "reasoning_dropped": (
+        "earlier reply",
+        "earlier replies",
+        "the chat template drops the reasoning of {count}. `target_responses: each` trains every reply with its own.",
+    ),
+    "reasoning_without_place": (
+        "reply",
+        "replies",
+        "the chat template has no place for the reasoning of {count}, which is not trained. Set a `chat_template` or "
+        "`chat_template_kwargs` that writes reasoning, or move it into the content.",
+    ),
+    "tools_without_place": (
+        "chat",
+        "chats",
+        "the chat template does not write the `tools` of {count}. Describe them in the system prompt.",
+    ),
+    "split_calls": ("call", "calls", "the chat template takes one call a turn, so {count} got a turn of their own."),
+    "empty_replies": ("reply is", "replies are", "{count} empty, and teach the model to stop at once."),
+    "unread": (
+        "time",
+        "times",
+        "the key `{key}` stands {count} on a message or a call, and neither padless nor the template reads it.",
+    ),
+    "field": ("row has", "rows have", "{count} the field `{key}`, which is not read."),
+}
 
 
 def _rows(ledger: Counter[str], fate: str) -> str:
@@ -32,8 +63,25 @@ def ledger_warnings(feed: Feed) -> Iterator[str]:
                 f"In {name}, the tokenizer's EOS is never trained, so the model will not learn to stop with it. Check "
                 "for truncation, or make the chat template's end-of-turn token the `eos_token`."
             )
-        if ledger["unused_replies"]:
-            yield (
-                f"In {name}, {ledger['unused_replies']:,} earlier replies are only context. `target_responses: all` "
-                "trains them too."
+        if (field := feed.config.dataset.weight_field) and not ledger["rows_with_weight"] + ledger["dropped_rows"]:
+            yield f"In {name}, no row has `{field}`, which `weight_field` names. Check its spelling."
+        for entry, message in row_warnings(ledger).items():
+            first = (
+                next((each["row"] for each in store.notes() if each["fate"] == "flagged"), None)
+                if entry == "empty_replies"
+                else None
             )
+            yield f"In {name}, {message}" + (f" The first is in row {first}." if first else "")
+
+
+def row_warnings(ledger: Counter[str]) -> dict[str, str]:
+    """By the ledger's entry, what some rows have that is not trained as they have it."""
+    found = {}
+    for entry, count in sorted(ledger.items()):
+        kind, _, key = entry.partition(":")
+        if count and kind in _ROW_WARNINGS:
+            one, many, message = _ROW_WARNINGS[kind]
+            found[entry] = message.format(count=f"{count:,} {one if count == 1 else many}", key=key)
+            if kind == "field" and (key == "label" or key.endswith("weight")):
+                found[entry] += f" To weigh rows by it, or leave out those with 0 or false, set `weight_field: {key}`."
+    return found

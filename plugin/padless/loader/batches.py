@@ -1,32 +1,59 @@
 """One rank's batches, by epoch and step. `Steps` and Composer's `DataSpec` both read them from here."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from padless.batches.collators import Collator, collator_factory, filler
-from padless.batches.flat import Batch
+from padless.batches.flat import LOSS_WEIGHTS, Batch, is_flat
+from padless.batches.layout import LayoutOptions
 from padless.batches.tally import TALLY, Tally, with_host_row
 from padless.config.loader import LoaderConfig
 from padless.feeds.feed import RankSequences
 from padless.feeds.opening import open_feed
-from padless.feeds.warnings import ledger_warnings
+from padless.feeds.warnings import ledger_warnings, row_warnings
 from padless.loader.distributed import all_finish_together
 from padless.loader.microbatches import Splitter
 from padless.loader.state import Position
+from padless.model.runner import FlatRunner
 from padless.plan.dealing import count_data_ranks
+from padless.plan.splitting import Load
 from padless.util.errors import PadlessError, notice
 
 
 def make_batch(own: RankSequences, collator: Collator, epoch: int) -> Batch:
-    batch, targets = collator(own.sequences, epoch) if own.sequences else (filler(collator), [])
-    tally = Tally([len(each.tokens) for each in own.sequences], targets, own.sources)
+    examples = [each.paths() for each in own.sequences]
+    sequences = [sequence for paths in examples for sequence in paths]
+    batch, targets = collator(sequences, epoch) if sequences else (filler(collator), [])
+    sources = [source for source, paths in zip(own.sources, examples, strict=True) for _ in paths]
+    tally = Tally([len(each.tokens) for each in sequences], targets, sources)
+    if len(sequences) > len(examples):
+        tally.is_later = [number > 0 for paths in examples for number in range(len(paths))]
+        tally.repeated = [common for each in own.sequences for _, common in ((0, 0), *each.forks)]
     tally.peers, tally.step_targets, tally.ledger = own.peers, own.step_targets, own.ledger
+    if any(each.weights is not None for each in sequences):
+        if not is_flat(batch):
+            raise weights_need_flat_rows()
+        weights = [
+            np.ones(len(each.tokens), np.float32) if each.weights is None else each.weights for each in sequences
+        ]
+        batch[LOSS_WEIGHTS] = torch.from_numpy(np.concatenate(weights))[None]
     return {**batch, TALLY: tally}
+
+
+def weights_need_flat_rows() -> PadlessError:
+    return PadlessError(
+        "Some rows or turns have a weight other than 0 and 1, which a padded batch cannot carry to the loss. Use "
+        "`collator: padding_free`, or remove those weights."
+    )
 
 
 class RankBatches(Dataset):
@@ -44,8 +71,13 @@ class RankBatches(Dataset):
         with all_finish_together() if world_size > 1 else contextlib.nullcontext():
             self.feed = open_feed(config, tokenizer, global_batch_size)
         self.feed.start()
-        for warning in () if dataset.lazy or dataset.is_streamed else ledger_warnings(self.feed):
-            notice(warning)
+        self.is_prepared = not (dataset.lazy or dataset.is_streamed)
+        if self.is_prepared or dataset.packing:  # Otherwise rows are met only as they are read.
+            for warning in ledger_warnings(self.feed):
+                notice(warning)
+            if config.is_padded and any(store.ledger["weighted_replies"] for store in self.feed.prepare()):
+                raise weights_need_flat_rows()
+        self._lock = threading.Lock()  # A feed keeps what it has last worked out.
         self.split = Splitter(self.collator, dataset.max_seq_len, shares_prefixes=config.shares_prefixes)
 
     def __len__(self) -> int:
@@ -55,11 +87,20 @@ class RankBatches(Dataset):
         batch = self.of_rank(self.data_rank, position)
         batch[TALLY].is_replica = self._replica > 0
         if self.data_ranks == 1:  # There is nobody to ask.
-            batch[TALLY].peers, batch[TALLY].step_targets = [batch[TALLY].lengths], sum(batch[TALLY].targets)
+            tally = batch[TALLY]
+            tally.peers, tally.step_targets = [Load(tally.lengths, tally.targets)], sum(tally.targets)
         return batch
 
     def of_rank(self, data_rank: int, position: Position) -> Batch:
-        return make_batch(self.feed.for_rank(*position, data_rank, self.data_ranks), self.collator, position.epoch)
+        with self._lock:
+            return make_batch(self.feed.for_rank(*position, data_rank, self.data_ranks), self.collator, position.epoch)
+
+    def options_without_trainer(self, runner: FlatRunner | None = None) -> LayoutOptions | None:
+        """Of the model that is fed, where no trainer says which that is."""
+        keys, runner = self.feed.config.keys, runner or FlatRunner.latest()
+        if runner is not None:
+            return runner.layout_options(runner.backbone.inner.training and not keys.evaluation)
+        return LayoutOptions(bool(keys.share_prefixes)) if keys.given("share_prefixes") else None
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -106,16 +147,35 @@ class BatchLoader(DataLoader):
 
     def read(self, first: Position, end: int) -> Iterator[Batch]:
         """From `first` up to the step `end` of its epoch."""
+        for batch in self._make(first, end):
+            for entry, message in row_warnings(batch[TALLY].ledger or Counter()).items():
+                notice(f"In the first batch that has any, {message}", entry)
+            yield with_host_row(batch)
+
+    def _make(self, first: Position, end: int) -> Iterator[Batch]:
+        positions = (Position(first.epoch, step) for step in range(first.step, end))
+        if not self.num_workers and self.dataset.is_prepared and self.dataset.data_ranks > 1:
+            yield from _one_ahead(self.dataset.__getitem__, positions)  # Dealing to many ranks takes a while.
         # There is one set of workers, so a look at a batch in the midst of an epoch makes its own.
-        if self._are_workers_busy or not (self.num_workers or self.pin_memory):
-            for step in range(first.step, end):
-                yield with_host_row(self.dataset[Position(first.epoch, step)])
-            return
-        self.sampler.first, self.sampler.end, self._are_workers_busy = first, end, True
-        try:
-            yield from map(with_host_row, super().__iter__())
-        finally:
-            self._are_workers_busy = False
+        elif self._are_workers_busy or not (self.num_workers or self.pin_memory):
+            yield from map(self.dataset.__getitem__, positions)
+        else:
+            self.sampler.first, self.sampler.end, self._are_workers_busy = first, end, True
+            try:
+                yield from super().__iter__()
+            finally:
+                self._are_workers_busy = False
+
+
+def _one_ahead(make: Callable[[Position], Batch], positions: Iterator[Position]) -> Iterator[Batch]:
+    with ThreadPoolExecutor(1, "padless") as thread:
+        waiting = None
+        for position in positions:
+            ready, waiting = waiting, thread.submit(make, position)
+            if ready:
+                yield ready.result()
+        if waiting:
+            yield waiting.result()
 
 
 def _as_it_is(batch: Batch) -> Batch:

@@ -9,48 +9,57 @@ from padless.batches.flat import Batch, flat_bounds, is_flat
 from padless.batches.layout import HostRow, LayoutOptions
 from padless.batches.tally import TALLY, Tally, with_host_row, with_tally
 from padless.loader.distributed import reduce_over_ranks
-from padless.plan.splitting import microbatches_needed, split
+from padless.plan.prefixes import find_prefixes
+from padless.plan.splitting import Load
 from padless.util.ranges import bounds_of
 
 
 class Splitter:
-    """A microbatch is `size` padded rows, or one flat row of at most `size x max_seq_len` tokens."""
+    """A microbatch is `size` padded rows, or one flat row of which at most `size x max_seq_len` tokens are computed."""
 
     def __init__(self, collator: Collator, max_seq_len: int, *, shares_prefixes: bool) -> None:
         self._collator, self._max_seq_len, self._shares_prefixes = collator, max_seq_len, shares_prefixes
 
     def __call__(self, batch: Batch, size: int | float, options: LayoutOptions | None = None) -> list[Batch]:
-        """With the `options` of the model, each flat row is also laid out for it."""
+        """`options` are the model's. Without them it is not known to share, so the budget counts the tokens fed."""
         tally: Tally = batch[TALLY]
         budget = max(1, int(size * (self._max_seq_len if is_flat(batch) else 1)))
+        own = self._own_load(batch, options)
+        peers = [own] if tally.peers is None or len(tally.peers) == 1 else tally.peers
+        if not is_flat(batch):
+            own, *peers = (Load([1] * len(each.lengths), []) for each in (own, *peers))
 
-        def sizes(lengths: list[int]) -> list[int]:
-            return lengths if is_flat(batch) else [1] * len(lengths)
+        def is_shared(load: Load) -> bool:
+            limit = options and options.longest_sharing
+            return bool(options and options.shares_prefixes) and not (limit and max(load.lengths, default=0) > limit)
 
-        count = max(microbatches_needed(sizes(lengths), budget) for lengths in tally.peers or [tally.lengths])
-        has_targets = bool(tally.step_targets)
-        if tally.peers is None:
-            count, targets = reduce_over_ranks([count, sum(tally.targets)], "MAX")
-            has_targets = targets > 0
+        count = max(load.needed(budget, is_shared=is_shared(load)) for load in (own, *peers))
+        targets = tally.step_targets or 0
+        # Peers tell what the other ranks have. Where prefixes decide the count, so does what they know of the model.
+        if tally.peers is None or (len(peers) > 1 and _depends_on_sharing(peers, budget)):
+            count, targets = reduce_over_ranks([count, max(targets, sum(tally.targets))], "MAX")
         if count == 1:
             parts = [with_tally(batch, is_replica=False)]
         else:
-            may_share = self._shares_prefixes and is_flat(batch) and tally.lengths
-            tokens = HostRow(batch).sequences() if may_share else None
-            parts = [self._select(batch, chosen) for chosen in split(sizes(tally.lengths), budget, count, tokens)]
-        if not has_targets:
+            parts = [self._select(batch, chosen) for chosen in own.split(budget, count, is_shared=is_shared(own))]
+        if not targets:
             parts[0] = with_tally(parts[0], targets_against_zero_division=1)
-        return [with_host_row(part, options) for part in parts]
+        return [with_host_row(part, options, budget) for part in parts]
+
+    def _own_load(self, batch: Batch, options: LayoutOptions | None) -> Load:
+        tally: Tally = batch[TALLY]
+        if not (self._shares_prefixes and is_flat(batch) and tally.lengths):
+            return Load(tally.lengths, tally.targets)
+        row = HostRow(batch)
+        if options:
+            options.report_obstacle(row)
+        return Load(tally.lengths, tally.targets, find_prefixes(row.sequences()))
 
     def _select(self, batch: Batch, chosen: list[int]) -> Batch:
         if not chosen:
             return {**filler(self._collator), TALLY: Tally([], [], [])}
         whole: Tally = batch[TALLY]
-        lengths, targets, sources = (
-            [own[each] for each in chosen] for own in (whole.lengths, whole.targets, whole.sources)
-        )
-        tally = Tally(lengths, targets, sources)
-        bounds = bounds_of(whole.lengths).tolist()
+        tally, bounds = whole.select(chosen), bounds_of(whole.lengths).tolist()
 
         def part(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
@@ -61,3 +70,7 @@ class Splitter:
 
         microbatch = {key: part(value) for key, value in batch.items()}
         return {**microbatch, **(flat_bounds(tally.lengths) if is_flat(batch) else {}), TALLY: tally}
+
+
+def _depends_on_sharing(loads: list[Load], budget: int) -> bool:
+    return any(each.forest is not None and sum(each.lengths) > budget for each in loads)

@@ -5,12 +5,12 @@ from typing import Any
 
 from padless.batches.collators import BUILT_IN
 from padless.batches.flat import Batch
-from padless.batches.layout import LayoutOptions
 from padless.batches.tally import TALLY, with_tally
 from padless.config.loader import KINDS, parse_loader
 from padless.loader.batches import BatchLoader, Positions, RankBatches
 from padless.loader.distributed import has_peers, rank_and_world_size, reduce_over_ranks
 from padless.loader.state import Position, load_state, save_state
+from padless.plan.splitting import Load
 from padless.util.errors import PadlessError, suggest
 
 __all__ = ["Steps"]
@@ -40,7 +40,8 @@ class Steps:
     """Iterating gives the rest of the current epoch. `dataset` and `keys` are those of a loader's YAML.
 
     `microbatch_size` counts rows of `max_seq_len` tokens, and by default a rank's whole batch is one microbatch.
-    `rank` and `world_size` are those of torch's default process group, unless they are given.
+    `rank` and `world_size` are those of torch's default process group, unless they are given. `model` is the
+    `FlatModel` that is fed, which by default is the one that was made or run last.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Steps:
         microbatch_size: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        model: Any = None,
         **keys: Any,
     ) -> None:
         if kind not in KINDS:
@@ -69,6 +71,10 @@ class Steps:
                 raise PadlessError(f"`{name}` must be a whole number from 1, not {value!r}.")
         if rank not in range(world_size):
             raise PadlessError(f"`rank` must be from 0 to {world_size - 1}, not {rank!r}.")
+        runners = (each.runner for each in model.modules() if hasattr(each, "runner")) if model else ()
+        self._runner = next(iter(runners), None)
+        if model is not None and self._runner is None:
+            raise PadlessError(f"`model` must be a `FlatModel`, not {type(model).__name__}.")
         self._config = parse_loader(KINDS[kind], {"dataset": dataset, **keys}, "Steps")
         self._batches = RankBatches(self._config, tokenizer, global_batch_size, rank, world_size)
         self._loader = BatchLoader(self._batches, Positions(self._batches))
@@ -113,7 +119,8 @@ class Steps:
         targets = batch[TALLY].step_targets
         # DDP and FSDP average the ranks' gradients.
         scale = self._batches.data_ranks / max(targets, 1)
-        parts = self._batches.split(batch, self._microbatch_size, LayoutOptions(self._config.shares_prefixes))
+        options = self._batches.options_without_trainer(self._runner)
+        parts = self._batches.split(batch, self._microbatch_size, options)
         return Step(
             [with_tally(part, loss_scale=scale * sum(part[TALLY].targets)) for part in parts], targets, when_done
         )
@@ -128,4 +135,4 @@ class Steps:
             return with_tally(batch, step_targets=total * data_ranks // rank_and_world_size()[1])
         tallies = [self._batches.of_rank(rank, position)[TALLY] for rank in range(data_ranks)]
         total = sum(sum(each.targets) for each in tallies)
-        return with_tally(batch, step_targets=total, peers=[each.lengths for each in tallies])
+        return with_tally(batch, step_targets=total, peers=[Load(each.lengths, each.targets) for each in tallies])

@@ -73,14 +73,18 @@ class Backbone(ABC):
     def _neutral_logit_settings(self) -> dict[str, Any]:
         return {"logit_scale": 1, "logits_scaling": 1, "final_logit_softcapping": None}
 
-    def why_not_share(self, is_training: bool) -> str | None:
+    @property
+    def has_router_loss(self) -> bool:
+        return bool(getattr(self.config, "output_router_logits", False))
+
+    def why_not_share(self, is_training: bool, *, minds_dropout: bool = True) -> str | None:
         """Why a prefix that is computed once would not give each sequence its own result."""
         if not is_training:
             return None
-        if getattr(self.config, "output_router_logits", False):
+        if self.has_router_loss:
             return "the model has a router loss, which counts every token"
-        if any(getattr(module, name) for module, name in self._dropout_rates):
-            return "the model has dropout, which each sequence draws for itself"
+        if minds_dropout and any(getattr(module, name) for module, name in self._dropout_rates):
+            return "each sequence draws its own dropout (`share_prefixes: always` draws once for a shared prefix)"
         return None
 
     @cached_property

@@ -139,7 +139,7 @@ class _Check:
     def _inputs(self, sequences: list[np.ndarray], *, shares: bool = False, has_labels: bool = False) -> FlatInputs:
         ids = torch.from_numpy(np.concatenate(sequences))[None]
         batch = {"input_ids": ids, "labels": ids if has_labels else None, **flat_bounds(self._lengths)}
-        with torch.no_grad():
+        with torch.set_grad_enabled(self._differentiates and not has_labels):
             return FlatInputs(
                 batch, LayoutOptions(shares, self._token_multiple, self._backbone.longest_sharing), self._device
             )

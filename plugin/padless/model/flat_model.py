@@ -11,7 +11,7 @@ from padless.batches.flat import is_flat
 from padless.batches.tally import TALLY
 from padless.model.device import to_device
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
-from padless.model.runner import FlatRunner
+from padless.model.runner import FlatRunner, Sharing
 from padless.util.errors import PadlessError
 
 __all__ = ["FlatModel"]
@@ -23,7 +23,7 @@ class FlatModel(nn.Module):
     The model stays what it was, as `self.model`: save it from there.
     """
 
-    def __init__(self, model: nn.Module, *, share_prefixes: bool = True) -> None:
+    def __init__(self, model: nn.Module, *, share_prefixes: Sharing = True) -> None:
         super().__init__()
         inner = model.get_base_model() if hasattr(model, "peft_type") else model
         if not hasattr(inner, "get_output_embeddings") or inner.get_output_embeddings() is None:

@@ -74,7 +74,12 @@ class FlatPass:
             return self._own_head(hidden)
         head = self._backbone.head()
         total, self._losses, self._is_right = chunked_loss(
-            hidden[0], head.weight, getattr(head, "bias", None), self._inputs.targets, self._logit_rules
+            hidden[0],
+            head.weight,
+            getattr(head, "bias", None),
+            self._inputs.targets,
+            self._logit_rules,
+            self._inputs.weights,
         )
         # Return the loss as `logits`, so that FSDP's backward hook is attached to it.
         return total.reshape(1, 1, 1).clone()
@@ -92,7 +97,7 @@ class FlatPass:
         else:
             exact = logits[0].to(at_least_fp32(logits.dtype))
             losses, is_right = nn.functional.cross_entropy(exact, inputs.targets, reduction="none"), None
-            total, losses = losses.sum(), losses.detach()
+            total, losses = (losses if inputs.weights is None else losses * inputs.weights).sum(), losses.detach()
         count = (inputs.targets != IGNORED).sum()
         loss = total / count.clamp(min=1)
         router_loss = getattr(output, "aux_loss", None)

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.batches.flat import BOUNDS
+from padless.batches.flat import BOUNDS, LOSS_WEIGHTS
 from padless.batches.layout import HostRow, Layout, LayoutOptions
 from padless.batches.tally import TALLY
 from padless.model.attention.attend import TreeHandle
 from padless.model.device import to_device
+from padless.util.errors import notice
 from padless.util.labels import IGNORED
 
 _EDITED = "padless: a flat batch was edited on the device. Edit it on the host, or remove its `padless` key afterwards."
@@ -21,22 +22,31 @@ class FlatInputs:
     def __init__(self, batch: Mapping[str, Any], options: LayoutOptions, device: torch.device) -> None:
         row = _host_row(batch, options)
         self.layout = layout = row.layout(options)
+        if row.must_be_shared and not options.shares_prefixes:
+            notice(
+                "A microbatch was made for a model that shares prefixes, and this one does not, so it takes more "
+                "memory than its budget. Give `Steps` this `model`, or `share_prefixes=False`."
+            )
         self.handle = TreeHandle(layout.tree)
         self.sequences, self.wants_gradients = len(row.lengths), torch.is_grad_enabled()
         self.input_ids = to_device(batch["input_ids"], device)
-        if layout.tree.is_shared or layout.tree.size != len(row.tokens):
+        if not np.array_equal(layout.fed_index, np.arange(len(row.tokens))):
             self.input_ids = self.input_ids[:, to_device(layout.fed_index, device)]
         self.position_ids = to_device(layout.tree.positions[None], device)
         self.is_real = to_device((np.arange(layout.tree.size) < layout.real_tokens)[None].astype(np.int64), device)
         self.targets: Tensor | None = None
+        self.weights: Tensor | None = None
         # For each target, the computed token that predicts it. Without labels, one for each token fed.
         read_at = layout.computed_index
         if layout.target_index is not None and layout.sequence_of_target is not None:
-            self.targets = to_device(batch["labels"], device)[0, to_device(layout.target_index, device)]
+            index = to_device(layout.target_index, device)
+            self.targets = to_device(batch["labels"], device)[0, index]
+            if LOSS_WEIGHTS in batch:
+                self.weights = to_device(batch[LOSS_WEIGHTS], device)[0, index].float()
             if layout.target_index[0] == 0:
                 self.targets = torch.full_like(self.targets, IGNORED)
             self.sequence_of_target = to_device(layout.sequence_of_target, device)
-            read_at = read_at[layout.target_index - 1]
+            read_at = read_at[np.maximum(layout.target_index - 1, 0)]
         self.read_at = to_device(read_at, device)
 
 
@@ -62,7 +72,8 @@ def _still_fits(batch: Mapping[str, Any], row: HostRow, layout: Layout) -> Tenso
     tokens, device = batch["input_ids"][0], batch["input_ids"].device
     fits = (to_device(batch[BOUNDS], device) == to_device(row.bounds, device)).all()
     if layout.tree.is_shared:
-        fits &= (tokens[to_device(layout.fed_index[layout.computed_index], device)] == tokens).all()
+        twins = np.where(layout.computed_index < 0, np.arange(len(row.tokens)), layout.fed_index[layout.computed_index])
+        fits &= (tokens[to_device(twins, device)] == tokens).all()
     if row.is_target is not None:
         may_have_label = row.is_target.copy()
         may_have_label[row.bounds[:-1]] = True

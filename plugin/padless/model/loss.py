@@ -21,12 +21,18 @@ class LogitRules(NamedTuple):
 
 
 def chunked_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rules: LogitRules
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rules: LogitRules,
+    weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss; and, without gradients, each target's loss and whether it was the likeliest token."""
+    """The weighted sum of the losses; and, without gradients, each one and whether its token was the likeliest."""
     dtype = autocast_dtype(hidden.device) or weight.dtype
+    factors = (targets != IGNORED).to(at_least_fp32(dtype)) * (1 if weights is None else weights)
     with without_autocast(hidden.device):
-        return _ChunkedLoss.apply(hidden, weight, bias, targets, rules, dtype, torch.is_grad_enabled())
+        return _ChunkedLoss.apply(hidden, weight, bias, targets, factors, rules, dtype, torch.is_grad_enabled())
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -43,29 +49,33 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
+        factors: Tensor,
         rules: LogitRules,
         dtype: torch.dtype,
         wants_gradients: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.is_deferred, ctx.settings = dtype == torch.float16, (rules, dtype)
         wanted = [each and wants_gradients and not ctx.is_deferred for each in ctx.needs_input_grad[:3]]
-        losses, is_right, ctx.gradients = _go_through_chunks(hidden, weight, bias, targets, rules, dtype, wanted, 1.0)
+        losses, is_right, ctx.gradients = _go_through_chunks(
+            hidden, weight, bias, targets, rules, dtype, wanted, factors
+        )
         if ctx.is_deferred:
-            ctx.save_for_backward(hidden, weight, bias, targets)
+            ctx.save_for_backward(hidden, weight, bias, targets, factors)
         ctx.mark_non_differentiable(losses, is_right)
-        return losses.sum(), losses, is_right
+        return (losses * factors).sum(), losses, is_right
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.is_deferred:
             with without_autocast(upstream.device):
-                arguments = *ctx.saved_tensors, *ctx.settings, ctx.needs_input_grad[:3], upstream
-                return *_go_through_chunks(*arguments)[2], None, None, None, None
+                *tensors, factors = ctx.saved_tensors
+                arguments = *tensors, *ctx.settings, ctx.needs_input_grad[:3], factors * upstream
+                return *_go_through_chunks(*arguments)[2], *[None] * 5
         if ctx.gradients is None:
             raise RuntimeError("The chunked loss can be differentiated once for each forward pass.")
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if each is None else each.mul_(upstream) for each in gradients), None, None, None, None
+        return *(None if each is None else each.mul_(upstream) for each in gradients), *[None] * 5
 
 
 def _go_through_chunks(
@@ -76,7 +86,7 @@ def _go_through_chunks(
     rules: LogitRules,
     dtype: torch.dtype,
     wanted: Sequence[bool],
-    upstream: Tensor | float,
+    factors: Tensor,
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
     """Each target's loss, whether it was the likeliest token, and the wanted gradients of the first three arguments."""
     exact = at_least_fp32(dtype)
@@ -86,7 +96,6 @@ def _go_through_chunks(
     )
     matrix, shift = weight.to(dtype), None if bias is None else bias.to(dtype)
     losses, is_right = hidden.new_empty(len(targets), dtype=exact), torch.empty_like(targets, dtype=torch.bool)
-    factors = (targets != IGNORED).to(exact) * upstream
     rows = max(16, _CHUNK_LOGITS.get(hidden.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(weight))
     for first in range(0, len(targets), rows):
         own = slice(first, first + rows)

@@ -1,7 +1,8 @@
 """Running flat rows with every shortcut that is exact for the model. `FlatModel` and Composer's wrappers share it."""
 
+import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -16,14 +17,24 @@ from padless.util.errors import PadlessError, notice
 
 FP8_TOKEN_MULTIPLE = 16
 
+Sharing = bool | Literal["always"]
+
 
 class FlatRunner:
-    def __init__(self, backbone: Backbone, share_prefixes: bool) -> None:
-        if not isinstance(share_prefixes, bool):
-            raise PadlessError(f"`share_prefixes` is true or false, not {share_prefixes!r}.")
+    _latest: ClassVar["weakref.ref[FlatRunner] | None"] = None
+
+    def __init__(self, backbone: Backbone, share_prefixes: Sharing) -> None:
+        if not isinstance(share_prefixes, bool) and share_prefixes != "always":
+            raise PadlessError(f"`share_prefixes` is true, false or always, not {share_prefixes!r}.")
         self.backbone, self._share_prefixes = backbone, share_prefixes
         self.abilities: Abilities | None = None  # Known once the start-up check has run.
         self.token_multiple = 1
+        FlatRunner._latest = weakref.ref(self)
+
+    @classmethod
+    def latest(cls) -> "FlatRunner | None":
+        """The one that was made or run last. A loader that is told of no model takes it for the one that it feeds."""
+        return cls._latest() if cls._latest else None
 
     def run_check(self, model: nn.Module, device: torch.device) -> None:
         """All ranks call this together, once the model is on its device, sharded and in its precision."""
@@ -37,12 +48,18 @@ class FlatRunner:
             notice(f"The logits of all targets are held at once, since {self.abilities.why_not_chunk}.")
 
     def layout_options(self, is_training: bool) -> LayoutOptions:
-        obstacle = self.backbone.why_not_share(is_training)
+        backbone = self.backbone
+        obstacle = backbone.why_not_share(is_training, minds_dropout=self._share_prefixes != "always")
         if self.abilities and not self.abilities.shares_prefixes:
-            obstacle = obstacle or "the start-up check found that it changes this model's results"
-        if obstacle and self._share_prefixes:
-            notice(f"`share_prefixes` is off, since {obstacle}.")
-        return LayoutOptions(self._share_prefixes and not obstacle, self.token_multiple, self.backbone.longest_sharing)
+            obstacle = backbone.why_not_share(False) or "the start-up check found that it changes this model's results"
+        return LayoutOptions(
+            shares_prefixes=bool(self._share_prefixes) and not obstacle,
+            token_multiple=self.token_multiple,
+            longest_sharing=backbone.longest_sharing,
+            # A router's loss counts those tokens too, and some rotary frequencies go by a sequence's length.
+            skips_unlabelled_ends=not (backbone.has_router_loss or backbone.longest_sharing),
+            obstacle=obstacle if self._share_prefixes else None,
+        )
 
     @torch.compiler.disable(recursive=False)
     def __call__(self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, **mode: bool) -> FlatOutput:
@@ -55,6 +72,7 @@ class FlatRunner:
     def _prepare(
         self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, *, is_training: bool, needs_logits: bool
     ) -> FlatPass:
+        FlatRunner._latest = weakref.ref(self)
         if self.abilities is None:
             self.run_check(model, device)
         assert self.abilities is not None

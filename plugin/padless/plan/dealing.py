@@ -1,11 +1,11 @@
 """Dealing a step's sequences to ranks, so that all finish together. It never changes what a step holds."""
 
+import bisect
 import heapq
-from collections.abc import Sequence
 
 import numpy as np
 
-from padless.plan.prefixes import LEAST_SAVING, Prefixes, find_prefixes
+from padless.plan.prefixes import LEAST_SAVING, Forest
 from padless.util.errors import PadlessError
 
 # The length at which attention costs as much as the rest of the model: 7,800 for SmolLM2-135M, more for larger ones.
@@ -28,13 +28,6 @@ def cost(lengths: np.ndarray) -> np.ndarray:
     return lengths * (1 + lengths / _ATTENTION_BREAKS_EVEN)
 
 
-def shared_cost(sequences: Sequence[np.ndarray]) -> float:
-    """The work of some sequences when common prefixes are computed once."""
-    prefixes = find_prefixes(sequences)
-    saved = cost(np.array(prefixes.common)).sum() if prefixes else 0
-    return float(cost(np.array([len(tokens) for tokens in sequences])).sum() - saved)
-
-
 def deal(
     lengths: np.ndarray,
     packs: np.ndarray,
@@ -42,24 +35,28 @@ def deal(
     *,
     packs_a_rank: int | None,
     tokens_a_rank: int,
-    tokens: Sequence[np.ndarray] | None = None,
+    forest: Forest | None = None,
 ) -> np.ndarray:
-    """The rank of each sequence. With their `tokens`, those with a common prefix stay together where that is faster."""
+    """The rank of each sequence. With their `forest`, those with a common prefix stay together where that is faster."""
     if world_size == 1:
         return np.zeros(len(lengths), np.int64)
     costs = cost(lengths)
     pack = np.unique(packs, return_inverse=True)[1]
     whole = _longest_first(np.bincount(pack, costs), world_size, packs_a_rank)[pack]
     owners = _trade(whole.copy(), costs, lengths, world_size, tokens_a_rank) if pack.max() + 1 < len(pack) else whole
-    prefixes = None if tokens is None else find_prefixes(tokens)
-    if tokens is None or prefixes is None:
+    if forest is None or forest.saving <= LEAST_SAVING:
         return owners
 
     def slowest(dealt: np.ndarray) -> float:
-        return max(shared_cost([tokens[each] for each in own]) for own in sequences_by_rank(dealt, world_size))
+        order, own_lengths, common = forest.grouped(dealt)
+        return float(np.bincount(dealt[order], cost(own_lengths) - cost(common)).max())
 
-    others = [each for each in (whole, _in_runs(prefixes, lengths, world_size, tokens_a_rank)) if each is not None]
-    best = min(others, key=slowest)
+    # Each rank's trees cost what its sequences add to the prefix that all have.
+    beyond_universal = np.bincount(pack, costs - cost(forest.common[1:].min(keepdims=True)))
+    ways = [_in_runs(forest, world_size), whole]
+    if forest.common[1:].min():
+        ways.append(_longest_first(beyond_universal, world_size, None)[pack])
+    best = min(ways, key=slowest)
     return best if slowest(best) < (1 - LEAST_SAVING) * slowest(owners) else owners
 
 
@@ -69,14 +66,16 @@ def sequences_by_rank(owners: np.ndarray, world_size: int) -> list[np.ndarray]:
 
 
 def _longest_first(costs: np.ndarray, world_size: int, most: int | None) -> np.ndarray:
-    owners = np.zeros(len(costs), np.int64)
-    loads = [(0.0, rank, 0) for rank in range(world_size)]
-    for item in np.argsort(-costs, kind="stable").tolist():
-        load, rank, count = heapq.heappop(loads)
-        owners[item] = rank
-        if count + 1 != most:
-            heapq.heappush(loads, (load + costs[item], rank, count + 1))
-    return owners
+    order, owners = np.argsort(-costs, kind="stable"), []
+    loads = [(0.0, rank, 1) for rank in range(world_size)]
+    for own in costs[order].tolist():
+        load, rank, count = loads[0]
+        owners.append(rank)
+        if count == most:
+            heapq.heappop(loads)
+        else:
+            heapq.heapreplace(loads, (load + own, rank, count + 1))
+    return np.array(owners, np.int64)[np.argsort(order)]
 
 
 def _trade(owners: np.ndarray, costs: np.ndarray, lengths: np.ndarray, world_size: int, capacity: int) -> np.ndarray:
@@ -114,30 +113,28 @@ def _spread(sequences: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return by_length[np.arange(_TRADED_EACH) * (len(sequences) - 1) // (_TRADED_EACH - 1)]
 
 
-def _in_runs(prefixes: Prefixes, lengths: np.ndarray, world_size: int, capacity: int) -> np.ndarray | None:
+def _in_runs(forest: Forest, world_size: int) -> np.ndarray:
     """Cut the prefix order into a run for each rank, as evenly as can be. Each run computes its first in full."""
-    sizes = lengths[prefixes.order]
-    saved = cost(np.array(prefixes.common))
-    work, fed = np.cumsum(cost(sizes) - saved), np.cumsum(sizes)
+    saved = cost(forest.common)
+    work = np.append(0, np.cumsum(cost(forest.lengths) - saved))
+    starts = (work[:-1] - saved).tolist()
+    reach = work.tolist()
 
     def cut(limit: float) -> list[int] | None:
         ends = [0]
-        while (first := ends[-1]) < len(sizes) and len(ends) <= world_size:
-            work_before, fed_before = (work[first - 1], fed[first - 1]) if first else (0, 0)
-            by_work = work.searchsorted(work_before + limit - saved[first], "right")
-            ends.append(max(first, int(min(by_work, fed.searchsorted(fed_before + capacity, "right")))))
-        return ends if ends[-1] == len(sizes) else None
+        while (first := ends[-1]) < len(starts) and len(ends) <= world_size:
+            ends.append(bisect.bisect_right(reach, starts[first] + limit, first + 1) - 1)
+        return ends if ends[-1] == len(starts) else None
 
-    low, high = 0.0, float(cost(sizes).sum())
-    best = cut(high)
-    if best is None:
-        return None
+    low = reach[-1] / world_size
+    high = low + 2 * float(cost(forest.lengths).max())
+    best = cut(high) or [0, len(starts)]
     while high - low > 0.002 * high:
         middle = (low + high) / 2
         if ends := cut(middle):
             best, high = ends, middle
         else:
             low = middle
-    owners = np.zeros(len(lengths), np.int64)
-    owners[prefixes.order] = np.repeat(np.arange(len(best) - 1), np.diff(best))
+    owners = np.zeros(len(starts), np.int64)
+    owners[forest.order] = np.repeat(np.arange(len(best) - 1), np.diff(best))
     return owners

@@ -1,8 +1,13 @@
 """Groups of sequences with a long common prefix, which the plan keeps in one step."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
+from padless.plan.mixing import Mix
 from padless.plan.permutation import scramble
+from padless.store.lengths import Lengths
 from padless.util.ranges import bounds_of, expand
 
 _BLOCK = 16  # Prefixes are compared in blocks of this many tokens.
@@ -51,22 +56,45 @@ def cut_groups(common: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarr
     return np.union1d(family_bounds, np.array(cuts, np.int64))
 
 
-class Groups:
-    """The items of an epoch, when each is a group."""
+class SourceGroups(NamedTuple):
+    order: np.ndarray  # The source's sequences, group by group.
+    bounds: np.ndarray
+    lengths: Lengths  # Of the groups, in what a step is measured in: tokens with packing, and else sequences.
 
-    def __init__(self, order: np.ndarray, bounds: np.ndarray, lengths: np.ndarray) -> None:
-        self._order, self._bounds = order, bounds
-        self.sizes = np.diff(bounds)
-        tokens = np.diff(bounds_of(lengths[order])[bounds])
-        self.histogram = np.bincount(tokens)
-        self._by_length = np.argsort(tokens, kind="stable")
+
+def group_source(
+    tokens: np.ndarray, records: np.ndarray, weights: np.ndarray, capacity: int, *, counts_tokens: bool
+) -> SourceGroups:
+    lengths = records["length"].astype(np.int64)
+    order, common = sort_by_prefix(tokens, records["offset"], lengths)
+    sizes = np.minimum(lengths[order], capacity) if counts_tokens else np.ones_like(order)
+    bounds = cut_groups(common, sizes, capacity)
+    sizes, weights = (np.diff(bounds_of(each)[bounds]) for each in (sizes, weights[order]))
+    return SourceGroups(order, bounds, Lengths(np.bincount(sizes), np.argsort(sizes, kind="stable"), weights))
+
+
+class Groups:
+    """The items of an epoch, when each is a group. They are mixed as single sequences are."""
+
+    def __init__(
+        self, sources: Sequence[SourceGroups], passes: Sequence[float], seed: int, *, counts_tokens: bool
+    ) -> None:
+        self._mix = Mix([source.lengths for source in sources], passes, seed)
+        firsts = bounds_of([len(source.order) for source in sources])
+        self._order = np.concatenate([source.order + first for source, first in zip(sources, firsts, strict=False)])
+        self._bounds = bounds_of(np.concatenate([np.diff(source.bounds) for source in sources]))
+        self.histogram, self.by_length = self._mix.histogram, self._mix.by_length
+        # The places that each item takes in an epoch. A fraction of a pass draws groups that may leave some empty.
+        items = np.arange(len(self))
+        self.sizes = np.diff(self._bounds)[self._mix.sequences(items, 0)]
+        if not counts_tokens:
+            self.sizes[self.by_length(items)] = np.repeat(np.arange(len(self.histogram)), self.histogram)
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self._mix)
 
-    def by_length(self, length_indices: np.ndarray) -> np.ndarray:
-        return self._by_length[length_indices]
-
-    def sequences(self, items: np.ndarray, epoch: int) -> np.ndarray:
-        group, place = expand(self.sizes[items])
-        return self._order[self._bounds[items][group] + place]
+    def members(self, items: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The sequences of these items; and for each, its item's index in `items` and its place in the group."""
+        groups = self._mix.sequences(items, epoch)
+        item, place = expand(self._bounds[groups + 1] - self._bounds[groups])
+        return self._order[self._bounds[groups][item] + place], item, place

@@ -77,8 +77,6 @@ class _PartialPass:
 class Mix:
     """The items of an epoch. Sequences are numbered through all the sources, in their order."""
 
-    sizes = None  # Each item is one sequence.
-
     def __init__(self, sources: Sequence[Lengths], passes: Sequence[float], seed: int) -> None:
         self._parts: list[_WholePasses | _PartialPass] = []
         self._first_sequence: list[int] = []

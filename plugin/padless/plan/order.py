@@ -62,7 +62,7 @@ class Plan:
     ) -> None:
         self._items, self._batch_size, self._seed, self._shuffle = items, global_batch_size, seed, shuffle
         self._packing = Packing(items.histogram, pack_tokens) if pack_tokens else None
-        self.sequences_per_epoch = len(items) if items.sizes is None else int(items.sizes.sum())
+        self.sequences_per_epoch = int(items.sizes.sum()) if isinstance(items, Groups) else len(items)
         self.packs_per_epoch = len(self._packing) if self._packing else self.sequences_per_epoch
         self.steps_per_epoch = count_steps(self.packs_per_epoch, global_batch_size, drop_last)
         self._window_steps = max(1, _WINDOW_SEQUENCES * self.steps_per_epoch // self.sequences_per_epoch)
@@ -88,10 +88,10 @@ class Plan:
         places = np.arange(edges[0], min(edges[-1], self.packs_per_epoch))
         if self._packing:
             sequences, places = self._packed(self._packing, places, epoch)
-        elif self._items.sizes is None:
-            sequences = self._items.sequences(self._in_order(places, epoch), epoch)
+        elif isinstance(self._items, Groups):
+            sequences, places = self._grouped(self._items, places, epoch)
         else:
-            sequences = self._grouped(self._items.sizes, places, epoch)
+            sequences = self._items.sequences(self._in_order(places, epoch), epoch)
         return Window(first_step, np.searchsorted(places, edges), sequences, places)
 
     def _in_order(self, places: np.ndarray, epoch: int) -> np.ndarray:
@@ -104,14 +104,19 @@ class Plan:
             shuffled(places, len(packing), seed, turn), derive_key("fill", seed, turn)
         )
         items = self._items.by_length(length_indices)
-        if self._items.sizes is not None:
-            pack = np.repeat(pack, self._items.sizes[items])
+        if isinstance(self._items, Groups):
+            sequences, item, _ = self._items.members(items, epoch)
+            return sequences, places[pack[item]]
         return self._items.sequences(items, epoch), places[pack]
 
-    def _grouped(self, sizes: np.ndarray, places: np.ndarray, epoch: int) -> np.ndarray:
+    def _grouped(self, items: Groups, places: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        sizes = items.sizes
         if self._group_order is None or self._group_order[0] != epoch:
             groups = self._in_order(np.arange(len(sizes)), epoch)
             self._group_order = epoch, groups, bounds_of(sizes[groups])
         _, groups, bounds = self._group_order
-        nth, offset = find_in_runs(bounds, places)
-        return self._items.sequences(groups[nth[0] : nth[-1] + 1], epoch)[offset[0] : offset[0] + len(places)]
+        first, last = find_in_runs(bounds, places[[0, -1]])[0]
+        sequences, item, offset = items.members(groups[first : last + 1], epoch)
+        found = bounds[first + item] + offset
+        is_wanted = (found >= places[0]) & (found <= places[-1])
+        return sequences[is_wanted], found[is_wanted]

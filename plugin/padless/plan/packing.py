@@ -32,12 +32,12 @@ def best_fit_patterns(histogram: np.ndarray, capacity: int) -> list[tuple[Patter
         return room, pattern, packs
 
     for length in np.flatnonzero(histogram)[::-1].tolist():
-        waiting = int(histogram[length])
+        waiting, size = int(histogram[length]), min(length, capacity)  # A larger tree fills a pack by itself.
         while waiting:
-            room, pattern, packs = take_tightest(length, waiting)
-            each = min(room // length, waiting)
+            room, pattern, packs = take_tightest(size, waiting)
+            each = min(room // size, waiting)
             filled = min(packs, waiting // each)
-            add(room - each * length, (*pattern, (length, each)), filled)
+            add(room - each * size, (*pattern, (length, each)), filled)
             if pattern:
                 add(room, pattern, packs - filled)
             waiting -= filled * each

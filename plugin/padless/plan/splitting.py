@@ -1,46 +1,99 @@
-"""Cutting a rank's batch into microbatches."""
+"""Cutting a rank's batch into microbatches, each of which computes no more tokens than a budget."""
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from padless.plan.prefixes import LEAST_SAVING, computed_tokens, find_prefixes
+from padless.plan.prefixes import LEAST_SAVING, Forest
 
 
-def _greedy_ends(sizes: Sequence[int], budget: int) -> list[int]:
-    reach = [0, *itertools.accumulate(sizes)]
-    ends = [0]
-    while ends[-1] < len(sizes):
-        ends.append(max(ends[-1] + 1, bisect.bisect_right(reach, reach[ends[-1]] + budget) - 1))
-    return ends
+class _Queue:
+    """Sequences in one order, to be cut into runs. A run computes its first sequence in full."""
+
+    def __init__(self, order: list[int], lengths: list[int], common: list[int], targets: list[int]) -> None:
+        self._order, self._common = order, common
+        self._computed = [0, *itertools.accumulate(a - b for a, b in zip(lengths, common, strict=True))]
+        self._targets, self._longest = [0, *itertools.accumulate(targets)], max(lengths, default=1)
+
+    def ends(self, tokens: int, targets: int) -> list[int]:
+        """A shared token may be a target many times over, and each needs memory of its own."""
+        ends = [0]
+        while (first := ends[-1]) < len(self._order):
+            by_tokens = bisect.bisect_right(self._computed, self._computed[first] + tokens - self._common[first])
+            by_targets = bisect.bisect_right(self._targets, self._targets[first] + targets)
+            ends.append(max(first + 1, min(by_tokens, by_targets) - 1))
+        return ends
+
+    def needed(self, budget: int) -> int:
+        return max(1, len(self.ends(budget, budget)) - 1)
+
+    def evenly(self, budget: int, count: int) -> list[list[int]]:
+        """The largest run is as small as it can be, since that one sets the peak of memory."""
+        limits = range(self._longest, budget)
+        least = limits.start + bisect.bisect_left(limits, True, key=lambda n: len(self.ends(n, budget)) <= count + 1)
+        parts = [self._order[start:end] for start, end in itertools.pairwise(self.ends(least, budget))]
+        return parts + [[] for _ in range(count - len(parts))]
 
 
-def microbatches_needed(sizes: Sequence[int], budget: int) -> int:
-    return 1 if sum(sizes) <= budget else len(_greedy_ends(sizes, budget)) - 1
+class Load(NamedTuple):
+    """A rank's sequences, as far as splitting them depends on it."""
+
+    lengths: list[int]
+    targets: list[int]
+    forest: Forest | None = None  # None where no prefix is looked for.
+
+    def _in_own_order(self) -> _Queue:
+        nothing = [0] * len(self.lengths)
+        return _Queue(list(range(len(self.lengths))), self.lengths, nothing, nothing)
+
+    def _in_prefix_order(self, *, counts_computed: bool) -> _Queue | None:
+        if self.forest is None or self.forest.saving <= LEAST_SAVING:
+            return None
+        order, lengths, common = (each.tolist() for each in self.forest)
+        targets = [self.targets[each] for each in order]
+        return _Queue(order, lengths, common if counts_computed else [0] * len(order), targets)
+
+    def needed(self, budget: int, *, is_shared: bool) -> int:
+        """`is_shared` says that the model will share these prefixes. Otherwise the budget counts the tokens fed."""
+        if sum(self.lengths) <= budget:
+            return 1
+        trees = self._in_prefix_order(counts_computed=True) if is_shared else None
+        return min(each.needed(budget) for each in (self._in_own_order(), trees) if each)
+
+    def split(self, budget: int, count: int, *, is_shared: bool) -> list[list[int]]:
+        """The sequences of `count` microbatches, some of which may be empty."""
+        if count == 1:
+            return [list(range(len(self.lengths)))]
+        queues = (self._in_own_order(), self._in_prefix_order(counts_computed=is_shared))
+        plain, *together = (each.evenly(budget, count) for each in queues if each and each.needed(budget) <= count)
+        is_better = together and self.computed(together[0]) < (1 - LEAST_SAVING) * self.computed(plain)
+        return together[0] if is_better else plain
+
+    def computed(self, parts: list[list[int]]) -> int:
+        """The tokens of these microbatches, for a model that shares."""
+        if self.forest is None:
+            return sum(self.lengths)
+        owners = np.empty(len(self.lengths), np.int64)
+        for number, part in enumerate(parts):
+            owners[part] = number
+        forests = self.forest.by_owner(owners, len(parts))
+        return sum(self.lengths) - sum(int(each.common.sum()) for each in forests if each.saving > LEAST_SAVING)
 
 
-def split(sizes: Sequence[int], budget: int, count: int, tokens: Sequence[np.ndarray] | None = None) -> list[list[int]]:
-    """The sequences of `count` microbatches, some of which may be empty, each within the budget.
-
-    With their `tokens`, sequences with a common prefix stay together where that is faster and fits.
-    """
-    plain = _evenly(list(range(len(sizes))), sizes, budget, count)
-    prefixes = find_prefixes(tokens) if tokens is not None and count > 1 else None
-    if tokens is None or prefixes is None or microbatches_needed([sizes[i] for i in prefixes.order], budget) > count:
-        return plain
-    together = _evenly(prefixes.order, sizes, budget, count)
-    before, after = (sum(computed_tokens([tokens[i] for i in part]) for part in way) for way in (plain, together))
-    return together if after < (1 - LEAST_SAVING) * before else plain
-
-
-def _evenly(order: list[int], sizes: Sequence[int], budget: int, count: int) -> list[list[int]]:
-    """Runs of `order`, the largest as small as it can be, since that one sets the peak of memory."""
-    if count == 1:
-        return [order]
-    ordered = [sizes[each] for each in order]
-    limits = range(max(ordered, default=1), budget)
-    least = limits.start + bisect.bisect_left(limits, True, key=lambda n: microbatches_needed(ordered, n) <= count)
-    parts = [order[start:end] for start, end in itertools.pairwise(_greedy_ends(ordered, least))]
-    return parts + [[] for _ in range(count - len(parts))]
+def loads_by_rank(
+    lengths: np.ndarray, targets: np.ndarray, forest: Forest | None, owners: np.ndarray, world_size: int
+) -> list[Load]:
+    order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=world_size)
+    bounds = [0, *itertools.accumulate(counts.tolist())]
+    forests: list[Forest | None] = [None] * world_size
+    if forest is not None:
+        number_in_rank = np.empty(len(order), np.int64)
+        number_in_rank[order] = np.arange(len(order)) - np.repeat(bounds[:-1], counts)
+        forests = [each._replace(order=number_in_rank[each.order]) for each in forest.by_owner(owners, world_size)]
+    own_lengths, own_targets = lengths[order].tolist(), targets[order].tolist()
+    return [
+        Load(own_lengths[a:b], own_targets[a:b], own)
+        for (a, b), own in zip(itertools.pairwise(bounds), forests, strict=True)
+    ]

@@ -1,5 +1,6 @@
 """`padless plan`: what a run would be fed."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,13 +13,14 @@ from padless.feeds.feed import Feed
 from padless.feeds.prepared import PreparedFeed
 from padless.feeds.warnings import ledger_warnings
 from padless.plan.dealing import cost, sequences_by_rank
-from padless.plan.prefixes import computed_tokens
-from padless.plan.splitting import microbatches_needed, split
+from padless.plan.splitting import Load
 from padless.reports.run import Run
 from padless.store.catalogue import Catalogue
 from padless.store.reader import Store
 
 _MOST_STEPS_EXAMINED, _MOST_SEQUENCES_EXAMINED = 3000, 100_000
+_MOST_SEQUENCES_GROUPED = 2_000_000
+_WORTH_GROUPING = 1.1
 _HISTOGRAM_BINS = 12
 
 
@@ -44,6 +46,13 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
         warnings.append(
             f"{count:,} sequences do not fill a last step, and are dropped from each epoch. See `drop_last`."
         )
+    arguments = run, Catalogue(stores), int(sequences.sum()), fed
+    examined, grouped = _examine_steps(*arguments), _computed_if_grouped(*arguments)
+    if grouped and (gain := examined["computed_tokens"] / grouped) >= _WORTH_GROUPING:
+        warnings.append(
+            f"With `group_by_prefix: true`, {grouped:,} tokens would be computed, {gain:.1f} times fewer. A step "
+            "would then hold fewer distinct contexts."
+        )
     notes = itertools.chain.from_iterable(store.notes() for store in stores)
     return {
         **report,
@@ -54,11 +63,12 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
         "fill": fed / (packs * feed.config.padded_row_tokens),
         "tokens": {"read": sum(entries.values()), **entries},
         "lengths": _histogram(stores),
-        **_examine_steps(run, Catalogue(stores), int(sequences.sum()), fed),
+        **examined,
+        "computed_tokens_if_grouped": grouped,
         "sources": _sources(feed, stores, sequences, tokens, trained),
         **{
             key: sum(store.ledger[key] for store in stores)
-            for key in ("truncated_rows", "dropped_rows", "skipped_rows")
+            for key in ("truncated_rows", "dropped_rows", "skipped_rows", "flagged_rows")
         },
         "listed_rows": list(itertools.islice(notes, most_listed)),
         "warnings": warnings,
@@ -135,28 +145,27 @@ def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> 
     feed, limit = run.feed, run.feed.config.dataset.max_seq_len
     device_batch = max(1, feed.global_batch_size // run.data_ranks)
     budget = min(run.microbatch_size or device_batch, device_batch) * limit
-    shares_prefixes = feed.config.shares_prefixes and isinstance(feed, PreparedFeed)
     busy: list[tuple[float, float]] = []
     real = computed = to_longest = 0
-    for numbers, packs in _first_steps(feed):
+    for numbers, packs in (step for step in _first_steps(feed) if len(step[0])):
         lengths = catalogue.lengths(numbers)
         by_rank = sequences_by_rank(feed.owners(numbers, packs, run.data_ranks), run.data_ranks)
-        work = [cost(lengths[indices]).sum() for indices in by_rank]
         real += int(lengths.sum())
-        to_longest += sum(
-            len(part) * int(part.max(initial=0))
-            for part in np.split(lengths, range(device_batch, len(lengths), device_batch))
-        )
-        count = max(microbatches_needed(lengths[indices].tolist(), budget) for indices in by_rank)
-        for rank, indices in enumerate(by_rank):
-            own = int(lengths[indices].sum())
-            if shares_prefixes and own:
-                tokens = [each.tokens for each in catalogue.sequences(numbers[indices])[0]]
-                parts = split(lengths[indices].tolist(), budget, count, tokens)
-                own, whole = sum(computed_tokens([tokens[each] for each in part]) for part in parts), own
-                work[rank] *= own / whole
-            computed += own
-        if len(numbers) and (not busy or len(np.unique(packs)) == feed.global_batch_size):
+        parts = np.split(lengths, range(device_batch, len(lengths), device_batch))
+        to_longest += sum(len(part) * int(part.max()) for part in parts)
+        if isinstance(feed, PreparedFeed) and isinstance(feed.config.dataset, FinetuningConfig):
+            loads = [feed.load_of(numbers[own]) for own in by_rank]
+        else:
+            loads = [Load(lengths[own].tolist(), []) for own in by_rank]
+        count = max(load.needed(budget, is_shared=True) for load in loads)
+        tokens = [load.computed(load.split(budget, count, is_shared=True)) for load in loads]
+        computed += sum(tokens)
+        # Sharing lightens a rank in proportion to the tokens that it saves.
+        work = [
+            cost(np.array(load.lengths)).sum() * own / max(sum(load.lengths), 1)
+            for load, own in zip(loads, tokens, strict=True)
+        ]
+        if not busy or len(np.unique(packs)) == feed.global_batch_size:
             busy.append((sum(work) / len(work), max(work)))
     mean, highest = np.sum(busy, axis=0) if busy else (1, 1)
     padded = sequences * feed.config.padded_row_tokens
@@ -164,5 +173,19 @@ def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> 
         "world_size": run.data_ranks * feed.config.dataset.replication,
         "rank_balance": float(mean / highest),
         "computed_tokens": round(fed * (to_longest if feed.config.is_padded else computed) / max(real, 1)),
-        "stock_padding": {"default": padded - fed, "pad_to_longest": round(fed * to_longest / max(real, 1)) - fed},
+        "stock_padding": {
+            "default": max(0, padded - fed),
+            "pad_to_longest": round(fed * to_longest / max(real, 1)) - fed,
+        },
     }
+
+
+def _computed_if_grouped(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> int | None:
+    """With `group_by_prefix: true`, where that is not set and could be."""
+    config = run.feed.config
+    may_group = isinstance(run.feed, PreparedFeed) and config.shares_prefixes and not config.dataset.group_by_prefix
+    if not may_group or len(catalogue) > _MOST_SEQUENCES_GROUPED:
+        return None
+    grouped = dataclasses.replace(config, dataset=config.dataset.model_copy(update={"group_by_prefix": True}))
+    feed = PreparedFeed(grouped, run.feed.tokenizer, run.feed.global_batch_size)
+    return _examine_steps(dataclasses.replace(run, feed=feed), catalogue, sequences, fed)["computed_tokens"]

@@ -46,6 +46,7 @@ def _epoch_lines(plan: dict[str, Any]) -> Iterator[str]:
             asked = "-" if each["asked_share"] is None else f"{each['asked_share']:.1%}"
             yield f"  {each['name']:<24}{asked:>8}{each['share']:>8.1%}{each['repeats']:>9.2f}"
     counts = {fate: plan[f"{fate}_rows"] for fate in ("truncated", "dropped", "skipped")}
+    counts |= {"flagged": plan["flagged_rows"]} if plan["flagged_rows"] else {}
     if any(counts.values()):
         yield "\nRows        " + ", ".join(f"{count:,} {fate}" for fate, count in counts.items())
         for note in plan["listed_rows"]:

@@ -26,7 +26,7 @@ def show(run: Run, step: int) -> list[Entry]:
             f"The run ends at step {last}. To look further, raise `max_duration`, as in max_duration={step}ba."
         )
     epoch, place = divmod(step - 1, run.steps_per_epoch)
-    items = run.feed.items(epoch, place)
+    items = [item._replace(sequence=path) for item in run.feed.items(epoch, place) for path in item.sequence.paths()]
     entries = _entries(run.feed, [(step, epoch, item) for item in items])
     for entry, item in zip(entries, items, strict=True):
         tokens, trained = item.sequence.tokens, item.sequence.trained()

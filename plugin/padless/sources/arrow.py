@@ -11,7 +11,7 @@ import pyarrow as pa
 from padless.sources.rows import Block, Row
 
 _ROWS_A_BLOCK = 256
-_CHAT_COLUMNS = ("messages", "conversations", "tools", "prompt", "completion")
+_CHAT_COLUMNS = ("messages", "conversations", "contents", "tools", "toolConfig", "system", "prompt", "completion")
 
 
 def read_parquet(path: Path) -> Iterator[Block]:

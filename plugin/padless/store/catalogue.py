@@ -39,6 +39,13 @@ class Catalogue:
         found = {each: iter(self._stores[each].sequences(own[sources == each])) for each in set(sources.tolist())}
         return [next(found[source]) for source in sources.tolist()], sources.tolist()
 
+    def tokens(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """Of stores that hold their own. It is quicker than `sequences`."""
+        sources, records = self.records(numbers)
+        arrays, starts = [store.tokens for store in self._stores], records["offset"]
+        spans = zip(sources.tolist(), starts.tolist(), (starts + records["length"]).tolist(), strict=True)
+        return [arrays[source][start:end] for source, start, end in spans]
+
     def numbers_of(self, wanted: Iterable[tuple[int, Input, int, int]]) -> np.ndarray:
         """The sequences made from runs of rows, each given by its source, input, first row and last row."""
         found = [np.empty(0, np.int64)]

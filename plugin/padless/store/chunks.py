@@ -97,7 +97,7 @@ class Job:
     def _write(self, number: int, encoded: Encoded) -> None:
         account = json.dumps([encoded.account.ledger, encoded.account.notes]).encode()
         arrays = {"records": encoded.records, "account": np.frombuffer(account, np.uint8)}
-        for name, array in (("tokens", encoded.tokens), ("mask", encoded.mask)):
+        for name, array in ((each, getattr(encoded, each)) for each in ("tokens", "mask", "forks", "weights")):
             if self.keeps_tokens and array is not None:
                 arrays[name] = array
         with atomic_write(self.chunk_file(number)) as output:
@@ -106,7 +106,9 @@ class Job:
     def read(self, number: int) -> Encoded:
         with np.load(self.chunk_file(number)) as arrays:
             ledger, notes = json.loads(arrays["account"].tobytes())
-            return Encoded(arrays["records"], arrays.get("tokens"), arrays.get("mask"), Account(Counter(ledger), notes))
+            tables = {name: arrays[name] for name in ("forks", "weights") if name in arrays}
+            account = Account(Counter(ledger), notes)
+            return Encoded(arrays["records"], arrays.get("tokens"), arrays.get("mask"), account, **tables)
 
 
 def encode_all(job: Job) -> int:

@@ -14,11 +14,11 @@ import xxhash
 from padless.examples.encoded import RECORD
 from padless.store.chunks import Job
 from padless.store.lengths import count_lengths, write_by_length
-from padless.store.reader import BY_LENGTH, MANIFEST, MASK, NOTES, RECORDS, STORE_VERSION, TOKENS
+from padless.store.reader import BY_LENGTH, FORKS, MANIFEST, MASK, NOTES, RECORDS, STORE_VERSION, TOKENS, WEIGHTS
 from padless.util.disk import digest, digest_file, map_array, write_json
 from padless.util.errors import PadlessError
 
-_APPENDED = (RECORDS, TOKENS, MASK, NOTES)
+_APPENDED = (RECORDS, TOKENS, MASK, NOTES, FORKS, WEIGHTS)
 _BYTES_BETWEEN_SAVES = 1 << 28
 
 
@@ -35,10 +35,12 @@ def merge(job: Job, outside_digest: str | None) -> None:
         write_by_length(lengths, histogram, output)
         output.flush()
         os.fsync(output.fileno())
+    # Empty tables are left out, so that the same tokens have the digest that version 1 gave them.
+    content = [TOKENS, MASK, *(name for name in (FORKS, WEIGHTS) if (draft / name).stat().st_size)]
     manifest = {
         "version": STORE_VERSION,
         "dtype": job.encoder.tokenizer.dtype,
-        "digest": digest([_digest_lengths(lengths), outside_digest, *(digest_file(draft / n) for n in (TOKENS, MASK))]),
+        "digest": digest([_digest_lengths(lengths), outside_digest, *(digest_file(draft / n) for n in content)]),
         "ledger": ledger,
         "histogram": histogram.tolist(),
         "bytes": {name: (draft / name).stat().st_size for name in (*_APPENDED, BY_LENGTH)},
@@ -60,12 +62,19 @@ def _append_chunks(job: Job, draft: Path, count: int) -> Counter[str]:
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((draft / name).open("ab")) for name in _APPENDED}
         for name, file in files.items():
-            file.seek(file.truncate(progress["bytes"][name]))
+            file.seek(file.truncate(progress["bytes"].get(name, 0)))
         for number in range(progress["chunks"], count):
             chunk = job.read(number)
             if chunk.tokens is not None:
-                chunk.records["offset"] += files[TOKENS].tell() // token_bytes
-            for name, array in ((RECORDS, chunk.records), (TOKENS, chunk.tokens), (MASK, chunk.mask)):
+                chunk.move(files[TOKENS].tell() // token_bytes)
+            arrays = {
+                RECORDS: chunk.records,
+                TOKENS: chunk.tokens,
+                MASK: chunk.mask,
+                FORKS: chunk.forks,
+                WEIGHTS: chunk.weights,
+            }
+            for name, array in arrays.items():
                 if array is not None:
                     files[name].write(array.data)
             notes = sorted(chunk.account.notes, key=lambda note: (note["file"], note["row"]))

@@ -1,21 +1,23 @@
 """Finding the store for some data and settings, and making it if there is none."""
 
+import json
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock
 
 from padless.examples.encoder import Encoder
-from padless.sources.rows import Input
+from padless.sources.rows import Fields, Input
 from padless.sources.token_arrays import TokenArray
 from padless.store.chunks import Job, encode_all
 from padless.store.merge import merge
-from padless.store.reader import STORE_VERSION, Store
-from padless.util.disk import digest, digest_files, explain_cache_errors, stamp, write_json
-from padless.util.errors import PadlessError
+from padless.store.reader import Store
+from padless.util.disk import digest, digest_files, explain_cache_errors, make_once, stamp, write_json
+from padless.util.errors import BadRow, PadlessError
 
-# Raise this when a correction gives a row other tokens, so that stores with the wrong ones are not reused.
-_RULES_VERSION = 1
+_NAMING_VERSION = 1  # A store of any version is found under the same name.
 
 
 class Preparation:
@@ -31,14 +33,35 @@ class Preparation:
         content = digest([[source.identity, digest_files(source.paths, self._cache)] for source in inputs])
         self._outside_digest = None if keeps_tokens and not arrays else content
         key = [
-            [STORE_VERSION, _RULES_VERSION, type(encoder).__name__, keeps_tokens],
             content,
             encoder.tokenizer.digest,
             encoder.chat_template_text,
             encoder.preprocessing.full_digest(),
             encoder.config.token_options(),
         ]
-        self._job = Job(self._cache / "stores" / digest(key), inputs, encoder, keeps_tokens)
+        current, first = (
+            self._cache / "stores" / digest([[_NAMING_VERSION, rules, type(encoder).__name__, keeps_tokens], *key])
+            for rules in (encoder.rules_version, 1)
+        )
+        self._job = Job(current, inputs, encoder, keeps_tokens)
+        if first != current and first.exists() and not current.exists() and self._is_still_right(first):
+            self._job = Job(first, inputs, encoder, keeps_tokens)
+
+    def _is_still_right(self, folder: Path) -> bool:
+        """Of a store made by the first rules. The rows are read once, without tokenising, and the answer is kept."""
+
+        def is_right(fields: Fields | BadRow) -> bool:
+            try:
+                return not isinstance(fields, BadRow) and self._job.encoder.is_read_as_by_first_rules(fields)
+            except BadRow:
+                return False
+
+        def write(output: BinaryIO) -> None:
+            rows = (row for source in self._job.inputs for block in source.blocks() for row in block.rows())
+            output.write(json.dumps(all(is_right(fields) for _, fields in rows)).encode())
+
+        verdict = folder.with_name(f"{folder.name}.rules{self._job.encoder.rules_version}")
+        return json.loads(make_once(verdict, self._cache, write).read_bytes())
 
     def is_done(self) -> bool:
         return self._job.folder.exists()

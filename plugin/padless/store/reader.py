@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from padless.examples.encoded import RECORD, Seq
+from padless.examples.encoded import FORK, RECORD, WEIGHT, Seq, Tokens
 from padless.sources.rows import Input
 from padless.sources.token_arrays import TokenArray
 from padless.store.lengths import Lengths
@@ -17,10 +17,11 @@ from padless.util.disk import map_array
 from padless.util.errors import PadlessError
 
 # The layout is in docs/architecture.md. To change it, add a version and go on reading this one.
-STORE_VERSION = 1
+STORE_VERSION = 2
 
 MANIFEST = "manifest.json"
 RECORDS, TOKENS, MASK, NOTES, BY_LENGTH = "sequences.bin", "tokens.bin", "mask.bin", "notes.jsonl", "by_length.bin"
+FORKS, WEIGHTS = "forks.bin", "weights.bin"  # From version 2.
 
 
 class Store:
@@ -32,6 +33,11 @@ class Store:
         self.records = map_array(folder / RECORDS, RECORD)
         self.tokens = map_array(folder / TOKENS, manifest["dtype"])
         self._mask = map_array(folder / MASK, bool) if manifest["bytes"][MASK] else None
+        forks, weights = (
+            map_array(folder / name, dtype) if name in manifest["bytes"] else np.empty(0, dtype)
+            for name, dtype in ((FORKS, FORK), (WEIGHTS, WEIGHT))
+        )
+        self._tokens = Tokens(self.tokens, self._mask, forks, weights)
         self._arrays: dict[int, np.ndarray] = {}
         self._is_in_place = isinstance(inputs[0], TokenArray)
         # A mix shares out all the tokens of text, and the trained tokens of fine-tuning data.
@@ -48,8 +54,7 @@ class Store:
         if self._is_in_place:
             files = records["file"].tolist()
             return [Seq(self._array(file)[a:b], None) for file, (a, b) in zip(files, spans, strict=True)]
-        tokens, mask = self.tokens, self._mask
-        return [Seq(tokens[a:b], None if mask is None else mask[a:b]) for a, b in spans]
+        return [self._tokens.sequence(a, b) for a, b in spans]
 
     def numbers_of(self, file: int, first_row: int, last_row: int) -> range:
         """The sequences made from these rows."""

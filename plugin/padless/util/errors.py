@@ -1,7 +1,6 @@
 """What padless tells users when something is wrong."""
 
 import difflib
-import functools
 import logging
 from collections.abc import Iterable
 
@@ -15,14 +14,31 @@ class PadlessError(ValueError):
 class BadRow(PadlessError):
     """A fault in one row. Whoever knows the file and the row number adds them."""
 
-    def at(self, file: str, row: int) -> PadlessError:
-        return PadlessError(f"{file}, row {row}: {self} Or set `on_bad_row: skip` to leave such rows out.")
+    def at(self, file: str, row: int, *, is_rare: bool = True) -> PadlessError:
+        advice = " Or set `on_bad_row: skip` to leave such rows out." if is_rare else ""
+        return PadlessError(f"{file}, row {row}: {self}{advice}")
 
 
-@functools.cache
-def notice(message: str) -> None:
-    """Warn once a process."""
-    log.warning("padless: %s", message)
+class UnknownSchema(BadRow):
+    """A row with none of the fields that padless reads. Its neighbours are likely to be the same."""
+
+
+_noticed: set[str] = set()
+
+
+def notice(message: str, subject: str | None = None) -> None:
+    """Warn once a process: of this message, or of any with this `subject`."""
+    if not has_noticed(subject or message):
+        _noticed.add(subject or message)
+        log.warning("padless: %s", message)
+
+
+def has_noticed(subject: str) -> bool:
+    return subject in _noticed
+
+
+def forget_notices() -> None:
+    _noticed.clear()
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -62,10 +62,10 @@ class HuggingFaceBackbone(Backbone):
             [each for each in self._mixers if each not in self._fused] if len(self._fused) < len(self._mixers) else []
         )
 
-    def why_not_share(self, is_training: bool) -> str | None:
+    def why_not_share(self, is_training: bool, *, minds_dropout: bool = True) -> str | None:
         if apart := self._apart():
             return f"{type(apart[0]).__name__} is run on each sequence by itself"
-        return super().why_not_share(is_training)
+        return super().why_not_share(is_training, minds_dropout=minds_dropout)
 
     def attention_named(self, name: str) -> list[Patch]:
         patches: list[Patch] = [(each, "_attn_implementation_internal", name) for each in self._configs]

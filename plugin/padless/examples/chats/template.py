@@ -1,13 +1,13 @@
 """Rendering a chat with the model's own template, the same on any day."""
 
+import datetime
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from padless.config.dataset import FinetuningConfig
-from padless.examples.conversations import Message
 from padless.util.errors import BadRow, PadlessError, notice
 
 # For a tokenizer without a template Foundry uses ChatML, and so do we.
@@ -15,28 +15,36 @@ _CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Arguments of `apply_chat_template`, which a row must not be able to set.
+_NOT_VARIABLES = {
+    *("chat_template", "conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize"),
+    *("return_dict", "return_tensors", "return_assistant_tokens_mask", "padding", "truncation", "max_length"),
+}
 
 
 class ChatTemplate:
-    def __init__(self, config: FinetuningConfig, tokenizer: Any) -> None:
+    def __init__(self, given: str | None, variables: Mapping[str, Any], date: datetime.date, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._chosen = _read(config.chat_template, tokenizer)
+        self._chosen = _read(given, tokenizer)
         self.text = self._chosen or tokenizer.chat_template
-        date = config.chat_date
         self._variables = {"date_string": f"{date:%d %b %Y}", "strftime_now": date.strftime}
-        self._variables.update(config.chat_template_kwargs)
+        self._variables.update(variables)
 
-    def render(self, messages: list[Message], tools: Any = None, *, opens_reply: bool = False) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], tools: Any, variables: Mapping[str, Any], *, opens_reply: bool
+    ) -> str:
+        """`variables` are the row's own."""
+        for name in variables.keys() & _NOT_VARIABLES:
+            raise BadRow(f"`chat_template_kwargs.{name}` is not a variable of the template. Remove it.")
         if not self.text:
             notice("The tokenizer has no chat template, so chats are written as ChatML. `chat_template` sets another.")
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
-                tools=tools,
                 chat_template=self._chosen if self.text else _CHATML,
                 add_generation_prompt=opens_reply,
                 tokenize=False,
-                **self._variables,
+                **{"tools": tools, **self._variables, **variables},
             )
         except jinja2.TemplateSyntaxError as error:
             raise PadlessError(f"The chat template has an error on line {error.lineno}: {error}") from None

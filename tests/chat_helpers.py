@@ -1,0 +1,81 @@
+"""Tokenizers for TRL's chat templates, and what padless trains under them."""
+
+import functools
+import importlib.metadata
+import itertools
+import re
+
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from padless.config.dataset import FinetuningConfig
+from padless.examples.finetuning import FinetuningEncoder
+from padless.examples.tokenizer import Tokenizer
+
+TEMPLATES = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
+MARKER = r"<[|｜][^<>\s'\"{}]+>|<[\w/]+\|>|</?think>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
+FORECAST = {
+    "name": "forecast",
+    "description": "The weather tomorrow",
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"type": "string", "description": "Name"}},
+        "required": ["city"],
+    },
+}
+TOOLS = [{"type": "function", "function": FORECAST}]
+
+
+@functools.cache
+def tokenizer_for(template):
+    """A token for each byte, and the template's markers. `template` is the name of one of TRL's, or a template."""
+    text = template if "{" in template else (TEMPLATES / f"{template}.jinja").read_text()
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: at for at, each in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    special = {
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "additional_special_tokens": sorted(set(re.findall(MARKER, text))),
+    }
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=text, **special)
+
+
+def encoder_for(template, **keys):
+    config = FinetuningConfig.parse({"path": "a", "max_seq_len": 99999, "target_responses": "all", **keys}, "dataset")
+    return FinetuningEncoder(config, Tokenizer(tokenizer_for(template)))
+
+
+def read(template, row, **keys):
+    """Each sequence's text with the text of its runs of trained tokens; and the ledger."""
+    encoded, decode = encoder_for(template, **keys).encode([(1, row)], 0, "a.jsonl"), tokenizer_for(template).decode
+    found = []
+    for path in (path for each in encoded.sequences() for path in each.paths()):
+        runs = itertools.groupby(zip(path.tokens.tolist(), path.mask, strict=True), lambda pair: pair[1])
+        found.append((decode(path.tokens), [decode([token for token, _ in run]) for trained, run in runs if trained]))
+    return found, encoded.account.ledger
+
+
+def trained(template, row, **keys):
+    return [run for _, runs in read(template, row, **keys)[0] for run in runs]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def reply(text, **keys):
+    return {"role": "assistant", "content": text, **keys}
+
+
+def call(*cities, text=None, **keys):
+    calls = [
+        {"id": f"call{city:_>5}", "type": "function", "function": {"name": "forecast", "arguments": {"city": city}}}
+        for city in cities
+    ]
+    return reply(text, tool_calls=calls, **keys)
+
+
+def result(city, text):
+    return {"role": "tool", "tool_call_id": f"call{city:_>5}", "name": "forecast", "content": text}
