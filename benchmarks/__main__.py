@@ -10,14 +10,16 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks import data_path, results, scale, training
+from benchmarks import chats, data_path, results, scale, training, trees
 from benchmarks.sets import PairSet, public_sets
 
 BENCHMARKS = {
-    "foundry": training.against_foundry,
-    "trl": training.against_trl,
-    "sharing": training.sharing,
-    "chats": training.sharing_in_chats,
+    "chats": chats.chats,
+    "trees": trees.trees,
+    "few-shot": training.few_shot,
+    "each": training.each_reply,
+    "grouped": training.grouped,
+    "unshared": training.unshared,
     "prepare": data_path.preparing,
     "loader": data_path.loading,
     "packing": data_path.packing,
@@ -36,8 +38,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--max-seq-len", type=int, default=1024)
     parser.add_argument("--batch-size", type=int, default=8, help="examples in a step, which is one microbatch")
-    parser.add_argument("--steps", type=int, default=30 if torch.cuda.is_available() else 3, help="timed, in a duel")
+    parser.add_argument("--steps", type=int, default=30 if torch.cuda.is_available() else 10, help="timed, in a duel")
     parser.add_argument("--precision", default="amp_bf16" if torch.cuda.is_available() else "fp32")
+    parser.add_argument("--release", default="1f79fe2", help="the commit of padless to compare with")
     parser.add_argument("--trl-python", default="runs/trl/bin/python")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"))
     options = parser.parse_args()
@@ -65,7 +68,7 @@ def main() -> None:
     saved = [path for name in BENCHMARKS if (path := options.output / f"{name}.json").exists()]
     everything = [results.Result(**each) for path in saved for each in json.loads(path.read_text())]
     (options.output / "results.md").write_text(results.table(everything))
-    if any(result.is_speed_up for result in everything):
+    if any(result.fewer_tokens for result in everything):
         results.draw(everything, options.output / "speed.png")
     print(f"\n{results.table(everything)}\nSaved in {options.output}")
 

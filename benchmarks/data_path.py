@@ -23,7 +23,7 @@ from padless.store.lengths import Lengths, count_lengths, write_by_length
 _REPEATS = 3
 
 
-def _in_turn(*functions: Callable[[], Any]) -> list[list[float]]:
+def in_turn(*functions: Callable[[], Any]) -> list[list[float]]:
     """The seconds of each, for each repeat."""
     seconds: list[list[float]] = [[] for _ in functions]
     for _ in range(_REPEATS):
@@ -50,10 +50,10 @@ def preparing(options: Namespace) -> Iterator[Result]:
                 [row[key] for row in rows[first : first + 1000]], return_attention_mask=False, verbose=False
             )
 
-    ours, bare = _in_turn(prepare, tokenise)
+    ours, bare = in_turn(prepare, tokenise)
     ratio, spread = median_ratio(ours, bare)
     detail = f"{np.median(ours):.0f} and {np.median(bare):.0f} s"
-    yield Result("Time to prepare 160,000 rows", "the bare tokenizer", ratio, "x", "1.3x or less", detail, spread)
+    yield Result("Time to prepare 160,000 rows", "the bare tokenizer", ratio, "x", detail, spread)
 
 
 def _stock_loader(options: Namespace, path: str, size: int, **keys: Any) -> Any:
@@ -74,10 +74,10 @@ def loading(options: Namespace) -> Iterator[Result]:
         ours = padless.build_finetuning_loader(options.tokenizer, options.batch_size, {**dataset, "shuffle": True})
         stock = _stock_loader(options, dataset["path"], options.batch_size, pad_to_longest=True)
         tokens = sum(map(ours.get_num_tokens_in_batch, ours.dataloader))
-        own, other = _in_turn(*(lambda spec=spec: sum(1 for _ in spec.dataloader) for spec in (ours, stock)))
+        own, other = in_turn(*(lambda spec=spec: sum(1 for _ in spec.dataloader) for spec in (ours, stock)))
         ratio, spread = median_ratio(other, own)
         detail = f"{tokens / np.median(own) / 1e6:.1f} and {tokens / np.median(other) / 1e6:.2f} million tokens/s"
-        yield Result(f"Loader alone, {data.name}", "Foundry's", ratio, "x", "20x", detail, spread)
+        yield Result(f"Loader alone, {data.name}", "Foundry's", ratio, "x", detail, spread)
 
 
 def plan_for(lengths: np.ndarray, capacity: int, packs_a_step: int) -> Plan:
@@ -119,16 +119,12 @@ def packing(options: Namespace) -> Iterator[Result]:
         plan = plan_for(openchat, 32768, 8)
         planned = sum(len(window.sequences) for window in plan.windows(0))
         detail = f"{planned:,} of {len(openchat):,} sequences"
-        yield Result("OpenChat at 8 x 32,768 tokens", "", plan.steps_per_epoch, "steps", "37", detail)
+        yield Result("OpenChat at 8 x 32,768 tokens", "", plan.steps_per_epoch, "steps", detail)
     for name, lengths, limit, note in cases:
         fill, best = (
             lengths.sum() / limit / n
             for n in (plan_for(lengths, limit, 8).packs_per_epoch, _best_fit_decreasing(lengths, limit))
         )
-        yield Result(
-            f"Pack fill, {name} at {limit:,}", "best-fit-decreasing", fill, "%", "no worse", f"{best:.2%}{note}"
-        )
-        for each, target in ((1, "96%"), (4, "98.5%")):
-            yield Result(
-                f"8 ranks busy, {name}, {each} x {limit:,} a rank", "", _busy(lengths, limit, each), "%", target
-            )
+        yield Result(f"Pack fill, {name} at {limit:,}", "best-fit-decreasing", fill, "%", f"{best:.2%}{note}")
+        for each in (1, 4):
+            yield Result(f"8 ranks busy, {name}, {each} x {limit:,} a rank", "", _busy(lengths, limit, each), "%")

@@ -12,10 +12,9 @@ class Result:
     against: str
     value: float
     unit: str  # `x`, `%`, or what follows the number.
-    target: str = ""
     detail: str = ""
     spread: Sequence[float] = ()
-    is_speed_up: bool = False
+    fewer_tokens: float | None = None  # Of a speed-up in training: the tokens that the other computes, over ours.
 
     def show(self, value: float) -> str:
         return {"x": f"{value:.2f}x", "%": f"{value:.2%}"}.get(
@@ -24,9 +23,8 @@ class Result:
 
     def line(self) -> str:
         spread = f" ({self.show(min(self.spread))} to {self.show(max(self.spread))})" if len(self.spread) > 1 else ""
-        return (
-            f"| {self.measure} | {self.against} | **{self.show(self.value)}**{spread} | {self.target} | {self.detail} |"
-        )
+        fewer = f"{self.fewer_tokens:.2f}x" if self.fewer_tokens else ""
+        return f"| {self.measure} | {self.against} | **{self.show(self.value)}**{spread} | {fewer} | {self.detail} |"
 
 
 def median_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> tuple[float, list[float]]:
@@ -35,14 +33,14 @@ def median_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
 
 
 def table(results: Sequence[Result]) -> str:
-    head = ["| Measure | Against | Result (range) | Target | Figures |", "|---|---|---|---|---|"]
+    head = ["| Measure | Against | Result (interval) | Token counts allow | Figures |", "|---|---|---|---|---|"]
     return "\n".join([*head, *(result.line() for result in results)]) + "\n"
 
 
 def draw(results: Sequence[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    shown = [result for result in reversed(results) if result.is_speed_up]
+    shown = [result for result in reversed(results) if result.fewer_tokens]
     figure = Figure(figsize=(8, 0.9 + 0.35 * len(shown)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{each.measure.removeprefix('Training, ')} against {each.against}".replace("`", "") for each in shown]

@@ -116,14 +116,10 @@ def scale(options: Namespace) -> Iterator[Result]:
     (_, *small, _, _), (indexing, *large, stored, width) = found
     between = "20 million lines against 2 million"
     detail = f"{large[0][0]:.0f} and {small[0][0]:.0f} s; a line of {width:.0f} bytes takes {stored:.0f} in the store"
-    yield Result("Time to prepare text", between, large[0][0] / small[0][0], "x", "10x", detail)
+    yield Result("Time to prepare text", between, large[0][0] / small[0][0], "x", detail)
     for what, a, b in zip(("while preparing", "of a rank, packed", "of a rank, `lazy`"), large, small, strict=True):
-        yield Result(
-            f"More private memory {what}", between, a[1] - b[1], "MB", "under 150 MB", f"{a[1]:,.0f} and {b[1]:,.0f} MB"
-        )
-    yield Result("`lazy` indexing, one core", "", indexing, "MB/s", "200 MB/s", "20 million lines, with hashing")
-    yield Result("Reopen a store and seek to the last step", "", large[1][0], "s", "under 2 s", "20 million lines")
+        yield Result(f"More private memory {what}", between, a[1] - b[1], "MB", f"{a[1]:,.0f} and {b[1]:,.0f} MB")
+    yield Result("`lazy` indexing, one core", "", indexing, "MB/s", "20 million lines, with hashing")
+    yield Result("Reopen a store and seek to the last step", "", large[1][0], "s", "20 million lines")
     seconds, memory = _measure(_plan_an_epoch, 100_000_000)
-    yield Result(
-        "Plan a packed epoch of 100 million lengths", "", seconds, "s", "under 60 s and 2 GB", f"{memory / 1e3:.2f} GB"
-    )
+    yield Result("Plan a packed epoch of 100 million lengths", "", seconds, "s", f"{memory / 1e3:.2f} GB")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ class PairSet:
     path: Path
     prompt_template: str
     response_template: str
-    targets: tuple[str, str] = ("", "")  # Against Foundry, and against TRL.
 
     def rows(self) -> list[dict[str, str]]:
         """Prompts and responses that every contender can read, in one fixed shuffle."""
@@ -34,14 +34,23 @@ class PairSet:
 
 def public_sets(folder: Path) -> list[PairSet]:
     return [
-        PairSet("GSM8K", folder / "gsm8k_train.jsonl", "Question: {question}\nAnswer:", " {answer}", ("2.3x", "1.5x")),
+        PairSet("GSM8K", folder / "gsm8k_train.jsonl", "Question: {question}\nAnswer:", " {answer}"),
         PairSet(
             "FairytaleQA",
             folder / "fairytaleqa_train.jsonl",
             "{context}\n\nQuestion: {question}\nAnswer:",
             " {answer}",
-            ("3x", "1.5x"),
         ),
+    ]
+
+
+def few_shot_rows(folder: Path, shots: int, count: int) -> list[dict[str, str]]:
+    """GSM8K's questions behind the same worked examples, less calculator notes. The response is the final answer."""
+    rows = public_sets(folder)[0].rows()
+    prefix = re.sub("<<.*?>>", "", "".join(f"{row['prompt']}{row['response']}\n\n" for row in rows[:shots]))
+    return [
+        {"prompt": prefix + row["prompt"], "response": row["response"].rpartition("####")[2]}
+        for row in rows[shots : shots + count]
     ]
 
 

@@ -16,6 +16,9 @@ TURNS = Turns()
 
 
 class TakeTurns(TrainerCallback):
+    def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
+        TURNS.count_tokens_of(model)
+
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         TURNS.begin_step()
 

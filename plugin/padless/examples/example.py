@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -63,7 +63,7 @@ def sequences_of(example: Example) -> Iterable[tuple[list[int], list[Target]]]:
         yield tokens, branch.targets
 
 
-def token_spans(offsets: list[tuple[int, int]], marked: MarkedText) -> list[tuple[int, int]]:
+def token_spans(offsets: Sequence[tuple[int, int]], marked: MarkedText) -> list[tuple[int, int]]:
     """For each reply, the tokens that hold any of its characters. So one that joins a header to it is trained."""
     spans = []
     for start, end in marked.replies:

@@ -1,6 +1,7 @@
 """The user's tokenizer, used in batches and never changed."""
 
 import contextlib
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +21,19 @@ def check_text(text: str) -> str:
             half = ascii(text[error.start])
             raise BadRow(f"The text holds {half}, which is half of a character. Repair or remove it.") from None
     return text
+
+
+class _Offsets(Sequence):
+    """The characters of each token. Few are ever looked at, so no list of them is made."""
+
+    def __init__(self, encoding: Any) -> None:
+        self._encoding = encoding
+
+    def __len__(self) -> int:
+        return len(self._encoding)
+
+    def __getitem__(self, token: Any) -> Any:
+        return self._encoding.token_to_chars(range(len(self))[token])
 
 
 class Tokenizer:
@@ -86,8 +100,8 @@ class Tokenizer:
             return self.original(**given, add_special_tokens=special, verbose=False)["input_ids"]
         return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=special)]
 
-    def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
-        return [(each.ids, each.offsets) for each in self._backend.encode_batch(texts, add_special_tokens=False)]
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], Sequence[tuple[int, int]]]]:
+        return [(each.ids, _Offsets(each)) for each in self._backend.encode_batch(texts, add_special_tokens=False)]
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
         if self._backend is None:

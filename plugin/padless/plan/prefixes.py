@@ -11,6 +11,7 @@ from padless.util.ranges import bounds_of
 # Below these, attending to a prefix by itself costs more than it saves.
 _SHORTEST_PREFIX = 8
 LEAST_SAVING = 0.03
+_WIDEST_SPAN = 256
 
 
 class Forest(NamedTuple):
@@ -43,26 +44,24 @@ def find_prefixes(sequences: Sequence[np.ndarray], longest: int | None = None) -
     lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
     keys = [b"" if longest and len(tokens) > longest else tokens.tobytes() for tokens in sequences]
     order = sorted(range(len(keys)), key=keys.__getitem__)
-    width = sequences[0].itemsize if len(sequences) else 1
-    common = np.array(_common_bytes([keys[each] for each in order], _SHORTEST_PREFIX * width), np.int64) // width
-    return Forest(np.array(order, np.int64), lengths[order], common)
+    compared = np.fromiter(map(bool, keys), bool, len(keys))[order] * lengths[order]
+    dtype = sequences[0].dtype if len(sequences) else np.dtype(np.int64)
+    tokens = np.frombuffer(b"".join([*(keys[each] for each in order), bytes(_WIDEST_SPAN * dtype.itemsize)]), dtype)
+    common = _common_with_the_one_before(tokens, compared)
+    return Forest(np.array(order, np.int64), lengths[order], common * (common >= _SHORTEST_PREFIX))
 
 
-def _common_bytes(keys: list[bytes], least: int) -> list[int]:
-    """Of each with the one before, or 0 if that is under `least`."""
-    found, before, known = [], b"", b""
-    for key in keys:
-        common, size = 0, min(len(key), len(before))
-        if size >= least and key.startswith(before[:least]):
-            # Most begin with all that the last two had in common, which one call confirms.
-            common, span = len(known) if key.startswith(known) and before.startswith(known) else least, 32
-            while common < size:
-                end = min(common + span, size)
-                differs = int.from_bytes(key[common:end], "big") ^ int.from_bytes(before[common:end], "big")
-                common, span = end - (differs.bit_length() + 7) // 8, 4 * span
-                if differs:
-                    break
-            known = key[: max(least, common - 16)]
-        found.append(common)
-        before = key
-    return found
+def _common_with_the_one_before(tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`tokens` holds the sequences end to end. Pairs that still agree are compared over ever wider spans."""
+    starts, most = bounds_of(lengths), np.append(0, np.minimum(lengths[1:], lengths[:-1]))[: len(lengths)]
+    common, tied = np.zeros(len(lengths), np.int64), np.flatnonzero(most)
+    depth, span = 0, 2 * _SHORTEST_PREFIX
+    while len(tied):
+        spans = np.lib.stride_tricks.sliding_window_view(tokens, span)
+        differs = spans[starts[tied] + depth] != spans[starts[tied - 1] + depth]
+        first = differs.argmax(1)
+        has_parted = differs[np.arange(len(tied)), first]
+        common[tied] = depth + np.where(has_parted, first, span)
+        depth, span = depth + span, min(4 * span, _WIDEST_SPAN)
+        tied = tied[~has_parted & (depth < most[tied])]
+    return np.minimum(common, most)
