@@ -113,8 +113,8 @@ def stock_foundry(options: Namespace, path: str, dataset: dict[str, Any], **keys
 
 def trl(options: Namespace, path: str, **more: Any) -> list[str]:
     settings = {key: getattr(options, key) for key in ("model", "batch_size", "precision")}
-    settings.update(path=path, folder=str(options.scratch), learning_rate=LEARNING_RATE, **more)
-    return [options.trl_python, "-m", "benchmarks.trl_contender", json.dumps(settings)]
+    settings.update(path=path, folder=str(options.scratch), learning_rate=LEARNING_RATE)
+    return [options.trl_python, "-m", "benchmarks.trl_contender", json.dumps({**settings, **more})]
 
 
 def on_release(options: Namespace, command: list[str]) -> list[str]:

@@ -22,11 +22,11 @@ IS_SAMPLED = CONFIG.pop("sampled", False)
 
 def _sequence_losses(batch: Any, outputs: Any) -> Iterator[tuple[int, float]]:
     """Each sequence's mean loss, by a checksum of its tokens."""
-    if "cu_seq_lens_q" in batch:
+    if "sequence_losses" in outputs:
         sequences = batch["input_ids"][0].split(batch["cu_seq_lens_q"].diff().tolist())
         for tokens, loss, count in zip(sequences, outputs["sequence_losses"], batch["padless"].targets, strict=True):
             yield zlib.crc32(tokens.long().cpu().numpy()), float(loss) / max(count, 1)
-    elif len(batch["input_ids"]) == 1:
+    elif "attention_mask" in batch and len(batch["input_ids"]) == 1:
         yield zlib.crc32(batch["input_ids"][batch["attention_mask"].bool()].cpu().numpy()), float(outputs["loss"])
 
 
@@ -35,6 +35,10 @@ class TakeTurns(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         TURNS.count_tokens_of(state.model.model)
+        start = TURNS.now()
+        if hasattr(state.model, "meet_loaders"):
+            state.model.meet_loaders([state.train_dataloader.dataset], state)
+        self._reference_seconds = TURNS.now() - start
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
         self._tokens, self._losses, self._seconds = state.timestamp.token.value, {}, 0.0
@@ -56,6 +60,7 @@ class TakeTurns(Callback):
         TURNS.end_step(
             float(state.total_loss_dict["loss/train/total"]),
             seconds_left_out=self._seconds * (self.microbatches - 1),
+            reference_seconds=self._reference_seconds,
             tokens=state.timestamp.token.value - self._tokens,
             **{"sampled_losses" if IS_SAMPLED else "sequence_losses": self._losses},
         )

@@ -23,22 +23,34 @@ def _rows_that_fit(options: Namespace, data: PairSet) -> list[dict[str, str]]:
     return [row for row, own in zip(rows, tokens, strict=True) if len(own) < options.max_seq_len - 2]
 
 
-def unshared(options: Namespace) -> Iterator[Result]:
-    data, steps = options.sets[0], options.steps
-    path = save(_rows_that_fit(options, data)[: options.batch_size * (steps + 3)], options.scratch / "first.jsonl")
-    ours = foundry(options, {"path": path}, {})
-    # Three at a time fit in memory.
-    contenders = [ours, stock_foundry(options, path, {"pad_to_longest": True}), on_release(options, ours)]
-    own, stock, released = duel(options, contenders, [steps] * 3)
-    yield speed_up(data.name, _TO_LONGEST, own, stock)
-    yield speed_up(data.name, f"padless {options.release}", own, released)
-    yield memory_ratio(f"Peak memory, {data.name}", _TO_LONGEST, own[-1]["memory"], stock[-1]["memory"])
-    padded = stock_foundry(options, path, {}, device_train_microbatch_size=1, sampled=True)
-    own, other, stock = duel(
-        options, [ours, trl(options, path), padded], [steps, steps, _STEPS_AGAINST_DEFAULT_PADDING]
-    )
-    yield speed_up(data.name, _PADDING_FREE, own, other)
-    yield speed_up(data.name, "Foundry, default padding", own, stock)
+def _first_rows(options: Namespace) -> str:
+    rows = _rows_that_fit(options, options.sets[0])[: options.batch_size * (options.steps + 3)]
+    return save(rows, options.scratch / "first.jsonl")
+
+
+def against_release(options: Namespace) -> Iterator[Result]:
+    ours = foundry(options, {"path": _first_rows(options)}, {})
+    found = duel(options, [ours, on_release(options, ours)], [options.steps] * 2)
+    yield speed_up(options.sets[0].name, f"padless {options.release}", *found)
+
+
+def against_foundry(options: Namespace) -> Iterator[Result]:
+    name, path = options.sets[0].name, _first_rows(options)
+    contenders = [
+        foundry(options, {"path": path}, {}),
+        stock_foundry(options, path, {"pad_to_longest": True}),
+        stock_foundry(options, path, {}, device_train_microbatch_size=1, sampled=True),
+    ]
+    own, to_longest, padded = duel(options, contenders, [options.steps, options.steps, _STEPS_AGAINST_DEFAULT_PADDING])
+    yield speed_up(name, "Foundry, default padding", own, padded)
+    yield speed_up(name, _TO_LONGEST, own, to_longest)
+    yield memory_ratio(f"Peak memory, {name}", _TO_LONGEST, own[-1]["memory"], to_longest[-1]["memory"])
+
+
+def against_trl(options: Namespace) -> Iterator[Result]:
+    path = _first_rows(options)
+    found = duel(options, [foundry(options, {"path": path}, {}), trl(options, path)], [options.steps] * 2)
+    yield speed_up(options.sets[0].name, _PADDING_FREE, *found)
 
 
 def grouped(options: Namespace) -> Iterator[Result]:

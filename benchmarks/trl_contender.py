@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer` with `padding_free`, on the settings in the first argument."""
+"""TRL's `SFTTrainer` with `padding_free`, or its `DPOTrainer`, on the settings in the first argument."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.turns import Turns
 
@@ -27,28 +27,38 @@ class TakeTurns(TrainerCallback):
             TURNS.end_step(float(logs["loss"]))
 
 
+class OnGivenTokens(DPOTrainer):
+    def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
+        return dataset.rename_columns({name: f"{name}_ids" for name in dataset.column_names})
+
+
+def load() -> Any:
+    return AutoModelForCausalLM.from_pretrained(settings["model"], dtype=torch.float32, use_cache=False)
+
+
 settings = json.loads(sys.argv[1])
-rows = map(json.loads, Path(settings["path"]).read_text().splitlines())
-config = SFTConfig(
-    output_dir=settings["folder"],
-    padding_free=True,
-    max_length=None,
-    per_device_train_batch_size=settings["batch_size"],
-    train_sampling_strategy="sequential",
-    learning_rate=settings["learning_rate"],
-    max_grad_norm=0,
-    bf16=settings["precision"] == "amp_bf16",
-    gradient_checkpointing=False,  # On by default, which would cost it a second forward pass.
-    use_cpu=not torch.cuda.is_available(),
-    logging_steps=1,
-    save_strategy="no",
-    report_to="none",
-    disable_tqdm=True,
-)
-SFTTrainer(
-    AutoModelForCausalLM.from_pretrained(settings["model"], dtype=torch.float32, use_cache=False),
-    config,
-    train_dataset=Dataset.from_list([{"prompt": row["prompt"], "completion": row["response"]} for row in rows]),
-    processing_class=AutoTokenizer.from_pretrained(settings["model"]),
-    callbacks=[TakeTurns()],
-).train()
+rows = list(map(json.loads, Path(settings["path"]).read_text().splitlines()))
+keys = {
+    "output_dir": settings["folder"],
+    "max_length": None,
+    "per_device_train_batch_size": settings["batch_size"],
+    "train_sampling_strategy": "sequential",
+    "learning_rate": settings["learning_rate"],
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "bf16": settings["precision"] == "amp_bf16",
+    "gradient_checkpointing": False,  # On by default, which would cost it a second forward pass.
+    "use_cpu": not torch.cuda.is_available(),
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+parts = {"processing_class": AutoTokenizer.from_pretrained(settings["model"]), "callbacks": [TakeTurns()]}
+if "caches_reference" in settings:
+    is_cached = settings["caches_reference"]
+    config = DPOConfig(precompute_ref_log_probs=is_cached, **keys)
+    OnGivenTokens(load(), None if is_cached else load(), config, train_dataset=Dataset.from_list(rows), **parts).train()
+else:
+    rows = [{"prompt": row["prompt"], "completion": row["response"]} for row in rows]
+    SFTTrainer(load(), SFTConfig(padding_free=True, **keys), train_dataset=Dataset.from_list(rows), **parts).train()

@@ -5,24 +5,34 @@ from importlib import import_module
 from typing import Any
 
 __all__ = [
+    "DPO",
     "CausalLM",
+    "FlatDPO",
     "FlatModel",
+    "FlatReward",
     "GenerationEval",
     "Monitor",
     "PadlessError",
+    "RewardModel",
     "Steps",
     "build_finetuning_loader",
+    "build_preference_loader",
     "build_text_loader",
 ]
 
 _MODULES = {
     "CausalLM": "padless.composer.models",
+    "DPO": "padless.composer.preference",
+    "FlatDPO": "padless.preference.flat_models",
     "FlatModel": "padless.model.flat_model",
+    "FlatReward": "padless.preference.flat_models",
     "GenerationEval": "padless.composer.generation_eval",
     "Monitor": "padless.composer.monitor",
     "PadlessError": "padless.util.errors",
+    "RewardModel": "padless.composer.preference",
     "Steps": "padless.loader.steps",
     "build_finetuning_loader": "padless.composer.data_spec",
+    "build_preference_loader": "padless.composer.data_spec",
     "build_text_loader": "padless.composer.data_spec",
 }
 

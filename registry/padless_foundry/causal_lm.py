@@ -13,10 +13,12 @@ from padless.util.errors import PadlessError, notice, suggest
 
 
 class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
+    other_keys: tuple[str, ...] = ()  # Those of a subclass.
+
     def __init__(
         self, tokenizer: Any, pretrained_model_name_or_path: str, share_prefixes: Sharing = True, **keys: Any
     ) -> None:
-        known = [*inspect.signature(ComposerHFCausalLM).parameters, "share_prefixes"]
+        known = [*inspect.signature(ComposerHFCausalLM).parameters, "share_prefixes", *self.other_keys]
         for key in keys.keys() - known:
             raise PadlessError(f"`model.{key}` is not a known key. {suggest(key, known)}")
         wants_flash = keys.get("use_flash_attention_2") or keys.get("attn_implementation") == "flash_attention_2"

@@ -1,4 +1,4 @@
-"""`padless_finetuning` and `padless_text`."""
+"""`padless_finetuning`, `padless_preference` and `padless_text`."""
 
 from typing import Any
 
@@ -12,6 +12,10 @@ from padless_foundry.host import FoundryHost
 
 def build_finetuning(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:
     return _build("padless_finetuning", tokenizer, device_batch_size, keys)
+
+
+def build_preference(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:
+    return _build("padless_preference", tokenizer, device_batch_size, keys)
 
 
 def build_text(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:

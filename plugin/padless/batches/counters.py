@@ -27,7 +27,7 @@ def token_counter(name: str) -> Callable[[Mapping[str, Any]], dict[str, int]]:
         tally = batch[TALLY]
         return {
             "total": int(total(batch)) if tally.lengths and not tally.is_replica else 0,
-            "loss_generating": sum(tally.targets) + tally.targets_against_zero_division,
+            "loss_generating": tally.loss_terms + tally.targets_against_zero_division,
         }
 
     return count_tokens

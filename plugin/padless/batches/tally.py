@@ -19,8 +19,9 @@ class Tally:
     """
 
     peers: list[Load] | None = None  # What each rank has, if that is known without asking.
-    step_targets: int | None = None  # Of all ranks, likewise.
+    step_targets: int | None = None  # The `loss_terms` of all ranks, likewise.
     ledger: Counter[str] | None = None  # Of rows that were tokenised only now.
+    has_pairs: bool = False  # Its sequences alternate: chosen, rejected.
     is_replica: bool = False  # Another rank has the same batch, and counts it.
     host_row: HostRow | None = None
     loss_scale: float = 1.0  # What `FlatModel` multiplies the microbatch's mean loss by.
@@ -31,6 +32,13 @@ class Tally:
         self.lengths, self.targets, self.sources = lengths, targets, sources
         # Of an example with several sequences: whether this is a later one, and how many tokens it repeats.
         self.is_later, self.repeated = [False] * len(lengths), [0] * len(lengths)
+        # Of a pair's sequences: each one's `Seq.key`, and the weight of the pair.
+        self.keys, self.weights = [0] * len(lengths), [1.0] * len(lengths)
+
+    @property
+    def loss_terms(self) -> int:
+        """How many the loss is the mean of."""
+        return len(self.lengths) // 2 if self.has_pairs else sum(self.targets)
 
     @property
     def own_tokens(self) -> list[int]:
@@ -38,8 +46,9 @@ class Tally:
         return [length - repeated for length, repeated in zip(self.lengths, self.repeated, strict=True)]
 
     def select(self, chosen: list[int]) -> "Tally":
-        names = ("lengths", "targets", "sources", "is_later", "repeated")
-        return Tally([], [], []).replace(**{name: [getattr(self, name)[each] for each in chosen] for name in names})
+        names = ("lengths", "targets", "sources", "is_later", "repeated", "keys", "weights")
+        lists = {name: [getattr(self, name)[each] for each in chosen] for name in names}
+        return Tally([], [], []).replace(has_pairs=self.has_pairs, **lists)
 
     def replace(self, **values: Any) -> "Tally":
         other = copy.copy(self)

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PretrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+    PretrainedConfig,
+)
 
 from padless.config.model import ModelKeys
 from padless.util.errors import PadlessError, notice, suggest
@@ -16,7 +22,9 @@ from padless.util.extensions import is_installed, require
 
 def load_model(keys: ModelKeys, *, has_weights: bool = True) -> Any:
     """Without `has_weights`, they are on the meta device, for FSDP to fill."""
-    name, adapter = keys.pretrained_model_name_or_path, _lora_config(keys)
+    name, is_reward = keys.pretrained_model_name_or_path, keys.name == "padless_reward"
+    kind = AutoModelForSequenceClassification if is_reward else AutoModelForCausalLM
+    _lora_config(keys)  # A wrong key fails before the model loads.
     hub = {"trust_remote_code": keys.trust_remote_code, **({"token": True} if keys.use_auth_token else {})}
     dtype = {None: torch.float32, "f16": torch.float16, "float16": torch.float16}.get(
         keys.master_weights_dtype, torch.bfloat16
@@ -25,18 +33,25 @@ def load_model(keys: ModelKeys, *, has_weights: bool = True) -> Any:
     try:
         config = AutoConfig.from_pretrained(name, **hub)
         config.get_text_config().use_cache = False
-        _override(config, keys.config_overrides, "model.config_overrides")
+        _override(
+            config, {**keys.config_overrides, **({"num_labels": 1} if is_reward else {})}, "model.config_overrides"
+        )
         if keys.pretrained and has_weights:
-            model = AutoModelForCausalLM.from_pretrained(name, config=config, **options, **hub)
+            model = kind.from_pretrained(name, config=config, **options, **hub)
         else:
             with contextlib.nullcontext() if has_weights else _weights_on_meta():
-                model = AutoModelForCausalLM.from_config(config, **options, trust_remote_code=keys.trust_remote_code)
+                model = kind.from_config(config, **options, trust_remote_code=keys.trust_remote_code)
             with contextlib.suppress(OSError):
                 model.generation_config = GenerationConfig.from_pretrained(name)
     except PadlessError:
         raise
     except (OSError, ValueError) as error:
         raise PadlessError(f"Cannot load the model {name}: {str(error).splitlines()[0]}") from error
+    return with_adapter(model, keys)
+
+
+def with_adapter(model: Any, keys: ModelKeys) -> Any:
+    adapter, dtype = _lora_config(keys), model.dtype
     if keys.pretrained_lora_id_or_path:
         from peft import PeftModel
 
@@ -65,9 +80,10 @@ def _lora_config(keys: ModelKeys) -> Any:
 
     if keys.pretrained_lora_id_or_path:
         raise PadlessError("`model.pretrained_lora_id_or_path` brings its own settings. Remove `model.peft_config`.")
-    own = {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
+    usual = {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
+    own = {**usual, "task_type": "SEQ_CLS"} if keys.name == "padless_reward" else usual
     for key, value in own.items():
-        if str(keys.peft_config.get(key, value)).upper() != value:
+        if str(keys.peft_config.get(key, value)).upper() not in (value, usual[key]):
             raise PadlessError(f"`model.peft_config.{key}` must be {value}.")
     for key in keys.peft_config.keys() - LoraConfig.__dataclass_fields__.keys():
         raise PadlessError(

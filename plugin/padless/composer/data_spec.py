@@ -13,14 +13,14 @@ from padless.composer import guards
 from padless.composer.cursor import Cursor
 from padless.composer.internals import CallingTrainer
 from padless.composer.models import FlatRowModel
-from padless.config.dataset import FinetuningConfig, TextConfig
+from padless.config.dataset import FinetuningConfig, PreferenceConfig, TextConfig
 from padless.config.loader import LoaderConfig, parse_loader
 from padless.loader.batches import BatchLoader, RankBatches
-from padless.loader.state import Position, load_state, save_state
+from padless.loader.state import Position
 from padless.plan.dealing import count_data_ranks
 from padless.util.errors import PadlessError, notice
 
-__all__ = ["build_finetuning_loader", "build_text_loader"]
+__all__ = ["build_finetuning_loader", "build_preference_loader", "build_text_loader"]
 
 HOW_TO_START_AFRESH = (
     "To start the data afresh, name the checkpoint in `load_path`, with a new `save_folder`, and set "
@@ -31,6 +31,11 @@ HOW_TO_START_AFRESH = (
 def build_finetuning_loader(tokenizer: Any, device_batch_size: int, dataset: Any, **keys: Any) -> DataSpec:
     """`padless_finetuning`. The arguments are the keys of its YAML, which docs/keys.md lists."""
     return build_loader(parse_loader(FinetuningConfig, {"dataset": dataset, **keys}), tokenizer, device_batch_size)
+
+
+def build_preference_loader(tokenizer: Any, device_batch_size: int, dataset: Any, **keys: Any) -> DataSpec:
+    """`padless_preference`. The arguments are the keys of its YAML, which docs/keys.md lists."""
+    return build_loader(parse_loader(PreferenceConfig, {"dataset": dataset, **keys}), tokenizer, device_batch_size)
 
 
 def build_text_loader(tokenizer: Any, device_batch_size: int, dataset: Any, **keys: Any) -> DataSpec:
@@ -58,10 +63,10 @@ class _SavedBatches(RankBatches):
         self.cursor = Cursor(self)
 
     def state_dict(self, num_samples: int | None = None, from_beginning: bool = True) -> dict[str, Any]:
-        return save_state(self.cursor.position(num_samples), self.fingerprint)
+        return self.save_state(self.cursor.position(num_samples))
 
     def load_state_dict(self, state: Any) -> None:
-        self.cursor.seek(load_state(state, self.fingerprint, HOW_TO_START_AFRESH))
+        self.cursor.seek(self.load_state(state, HOW_TO_START_AFRESH))
 
 
 class Loader(BatchLoader):
@@ -79,6 +84,11 @@ class Loader(BatchLoader):
             return self._read_and_count()
         self._trainer, state = trainer, trainer.state
         guards.check_replication(config.dataset.replication, guards.tensor_parallel_degree(state), "dataset")
+        guards.check_kind(trainer.model, has_pairs=config.has_pairs)
+        if config.has_pairs:
+            others = [state.train_dataloader, *(each.dataloader.dataloader for each in state.evaluators or ())]
+            loaders = [each.dataset for each in (*others, self) if isinstance(each, Loader)]
+            trainer.model.meet_loaders([each for each in dict.fromkeys(loaders) if each.feed.config.has_pairs], state)
         if is_flat(filler(self.dataset.collator)):
             guards.check_model_reads_flat_rows(trainer)
         if not trainer.is_training:

@@ -7,6 +7,7 @@ from composer.loggers import Logger
 from padless.batches.flat import BOUNDS
 from padless.batches.tally import TALLY
 from padless.composer.internals import CallingTrainer
+from padless.model.runner import wrong_kind_of_batch
 from padless.util.errors import PadlessError, notice
 
 
@@ -22,6 +23,11 @@ def check_model_reads_flat_rows(trainer: CallingTrainer) -> None:
     """A `HuggingFaceModel` drops the keys that it does not list. What any other model does is its author's affair."""
     if BOUNDS not in getattr(trainer.model, "model_forward_args", [BOUNDS]):
         raise leaking_pair_error(type(trainer.model).__name__)
+
+
+def check_kind(model: object, *, has_pairs: bool) -> None:
+    if getattr(getattr(model, "runner", None), "takes_pairs", False) != has_pairs:
+        raise wrong_kind_of_batch(has_pairs=has_pairs)
 
 
 def check_replication(replication: int, tensor_parallel_degree: int, where: str) -> None:

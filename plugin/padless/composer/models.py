@@ -40,7 +40,7 @@ class FlatRowModel(AnyConfigModel):
     def take_flat_rows(self, backbone_class: type[Backbone], share_prefixes: Sharing) -> None:
         backbone = backbone_class(maybe_get_underlying_model(self.model))
         freeze_other_modalities(self.model)
-        self.runner = FlatRunner(backbone, share_prefixes)
+        self.runner: FlatRunner = FlatRunner(backbone, share_prefixes)
         with contextlib.suppress(AttributeError, TypeError):  # Not every config says how large its attention is.
             self._flops = Flops(backbone.inner, backbone.head())
         self.model_forward_args.add(BOUNDS)

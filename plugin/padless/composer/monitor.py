@@ -15,9 +15,9 @@ from composer.utils import dist
 
 from padless.batches.counters import count_with_padding
 from padless.batches.tally import TALLY, Tally
+from padless.cli.run_config import LOADERS
 from padless.composer.data_spec import Loader
 from padless.composer.object_stores import Destination
-from padless.config.dataset import TextConfig
 from padless.examples.encoded import TOKEN_ENTRIES
 from padless.feeds.feed import Feed
 from padless.model.sequence_losses import sequence_losses
@@ -40,7 +40,7 @@ class Monitor(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if not isinstance(state.train_dataloader, Loader):
-            raise PadlessError("`padless_monitor` needs a `train_loader` named `padless_finetuning` or `padless_text`.")
+            raise PadlessError(f"`padless_monitor` needs a `train_loader` named {' or '.join(LOADERS)}.")
         self._feed: Feed = state.train_dataloader.dataset.feed
         if stores := self._feed.known_stores():
             entries = (*TOKEN_ENTRIES, "rows", "examples", "truncated_rows", "dropped_rows", "skipped_rows")
@@ -63,7 +63,7 @@ class Monitor(Callback):
             "max_duration": str(state.max_duration),
             "train_subset_num_batches": int(state.dataloader_len or -1),
             "train_loader": {
-                "name": "padless_text" if isinstance(config.dataset, TextConfig) else "padless_finetuning",
+                "name": next(name for name, kind in LOADERS.items() if type(config.dataset) is kind),
                 **config.keys.model_dump(exclude_unset=True, exclude={"dataset"}),
                 "dataset": config.dataset.given_values(),
             },

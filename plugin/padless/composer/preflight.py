@@ -11,7 +11,9 @@ from padless.cli.host import Host
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
 from padless.composer.data_spec import HOW_TO_START_AFRESH
 from padless.composer.guards import check_replication, leaking_pair_error
+from padless.config.model import PAIR_MODELS
 from padless.loader.state import stock_checkpoint_error
+from padless.model.runner import wrong_kind_of_batch
 from padless.util.errors import PadlessError, notice
 
 _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "finetune_embedding_model")
@@ -22,6 +24,9 @@ def check_and_complete_loaders(config: dict[str, Any], host: Host) -> None:
     model = str((config.get("model") or {}).get("name"))
     for role, loader in loaders_of(config).items():
         where = key_of(role)
+        has_pairs = loader.get("name") == "padless_preference"
+        if has_pairs != (model in PAIR_MODELS) and (model in _STOCK_MODELS or model.startswith("padless_")):
+            raise PadlessError(f"`{where}` does not suit `{model}`. {wrong_kind_of_batch(has_pairs=has_pairs)}")
         if loader.get("name") not in LOADERS:
             if model == "padless_causal_lm" and (loader.get("dataset") or {}).get("packing_ratio") not in (None, 1):
                 raise PadlessError(

@@ -195,6 +195,21 @@ class FinetuningConfig(DatasetConfig):
         return self
 
 
+class PreferenceConfig(FinetuningConfig):
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    chosen_template: str | None = None
+    rejected_template: str | None = None
+    target_prompts: Literal["none"] = "none"
+    target_responses: Literal["last", "all"] = "all"
+    decoder_only_format: Literal[True] = True
+
+    @model_validator(mode="after")
+    def _two_answers(self) -> "PreferenceConfig":
+        if self.response_template:
+            raise ValueError("a pair has no `response_template`. Use `chosen_template` and `rejected_template`.")
+        return self
+
+
 class TextConfig(DatasetConfig):
     overlong: Literal["split", "truncate", "drop", "error"] = "split"
     text_field: str = "text"

@@ -5,13 +5,17 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, TextConfig
+from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, PreferenceConfig, TextConfig
 from padless.config.keys import Keys, as_dict
 from padless.config.options import CollatorOptions
 from padless.config.stock import translate_stock_keys
 from padless.util.errors import PadlessError, notice
 
-KINDS: dict[str, type[DatasetConfig]] = {"finetuning": FinetuningConfig, "text": TextConfig}
+KINDS: dict[str, type[DatasetConfig]] = {
+    "finetuning": FinetuningConfig,
+    "preference": PreferenceConfig,
+    "text": TextConfig,
+}
 
 
 class LoaderKeys(Keys):
@@ -71,6 +75,10 @@ class LoaderConfig:
         return self.keys.collator == "padded"
 
     @property
+    def has_pairs(self) -> bool:
+        return isinstance(self.dataset, PreferenceConfig)
+
+    @property
     def padded_row_tokens(self) -> int:
         """An encoder and a decoder each have `max_seq_len` to themselves."""
         return self.dataset.max_seq_len * (2 if self.collator.is_encoder_decoder else 1)
@@ -97,6 +105,8 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
     config = LoaderConfig(keys, dataset, sources or [Source(SourceKeys.parse({"name": "data"}, where), dataset)])
 
     streams = dataset.stream_keys(f"{where}.dataset") if dataset.is_streamed else {}
+    if config.has_pairs and keys.collator != "padding_free":
+        raise PadlessError(f"In `{where}`: pairs are trained on flat rows only. Remove `collator`.")
     if config.is_padded and dataset.packing:
         raise PadlessError(
             f"In `{where}`: `collator: padded` cannot serve `packing: true`, since packed examples would attend to "

@@ -1,8 +1,8 @@
-"""The keys of `padless_causal_lm`, where Foundry is not there to read them. Defaults are those of `hf_causal_lm`."""
+"""The keys of the models, where Foundry is not there to read them. Defaults are those of `hf_causal_lm`."""
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from padless.config.keys import Keys, as_dict
 from padless.util.errors import PadlessError
@@ -27,6 +27,31 @@ class ModelKeys(Keys):
     share_prefixes: bool | Literal["always"] = True
 
 
+class DPOKeys(Keys):
+    """Those that `padless_dpo` adds."""
+
+    loss_type: str = "dpo"
+    beta: float = Field(0.1, gt=0)
+    label_smoothing: float = Field(0, ge=0, lt=0.5)
+    sft_alpha: float = Field(0, ge=0)
+    simpo_gamma: float = Field(0.5, ge=0)
+    reference_model_name_or_path: str | None = None
+
+    @classmethod
+    def take_from(cls, values: dict[str, Any], where: str) -> "DPOKeys":
+        """They are removed from `values`."""
+        return cls.parse({key: values.pop(key) for key in cls.model_fields if key in values}, where)
+
+    @model_validator(mode="after")
+    def _all_have_an_effect(self) -> "DPOKeys":
+        if self.loss_type == "ipo" and self.label_smoothing:
+            raise ValueError("`loss_type: ipo` has no `label_smoothing`. Remove it.")
+        if self.loss_type in ("simpo", "orpo") and self.reference_model_name_or_path:
+            raise ValueError(f"`loss_type: {self.loss_type}` has no reference. Remove `reference_model_name_or_path`.")
+        return self
+
+
+PAIR_MODELS = ("padless_dpo", "padless_reward")
 _WAYS_OUT = {
     "load_in_8bit": "Foundry has it for evaluation only. Use `master_weights_dtype: bf16`",
     "additional_train_metrics": "it names metrics of Foundry's registry. Remove it",
@@ -36,7 +61,7 @@ _WAYS_OUT = {
 
 def parse_model(values: Any) -> ModelKeys:
     values = as_dict(values, "model")
-    if values.get("name") != "padless_causal_lm":
+    if values.get("name") not in ("padless_causal_lm", *PAIR_MODELS):
         raise PadlessError(
             f"`model.name: {values.get('name')}` needs LLM Foundry. Set it to `padless_causal_lm`, which takes the "
             "keys of `hf_causal_lm`."
@@ -44,4 +69,6 @@ def parse_model(values: Any) -> ModelKeys:
     for key, way_out in _WAYS_OUT.items():
         if values.pop(key, None):
             raise PadlessError(f"`model.{key}` needs LLM Foundry: {way_out}.")
+    if values["name"] == "padless_dpo":
+        DPOKeys.take_from(values, "model")
     return ModelKeys.parse(values, "model")

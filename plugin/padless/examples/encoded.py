@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 # One record for each unit of the plan. Stores hold these bytes: see `STORE_VERSION`.
 RECORD = np.dtype(
@@ -29,6 +30,10 @@ class Seq(NamedTuple):
 
     def trained(self) -> np.ndarray:
         return np.arange(len(self.tokens)) > 0 if self.mask is None else self.mask
+
+    def key(self) -> int:
+        """A checksum of its tokens, and of which are trained. Cached log-probabilities are stored under it."""
+        return xxhash.xxh3_64_intdigest(self.tokens.astype("<i8").tobytes() + self.trained().tobytes())
 
     def paths(self) -> list["Seq"]:
         """Its sequences. A token is trained in the first that holds it."""

@@ -43,6 +43,7 @@ class Draft(NamedTuple):
     content: Pair | Turns | Labelled | list[MarkedText]
     ledger: Counter[str]  # Of what is worth telling about it.
     weight: float = 1.0
+    why_dropped: str = ""
 
 
 def shorten_field(fields: Fields, name: str, fits: Callable[[Fields], bool]) -> Fields:
@@ -94,7 +95,7 @@ class FinetuningEncoder(Encoder):
         kept = []
         for (row, fields, draft), whole in zip(good, self.tokenise([draft for _, _, draft in good]), strict=True):
             try:
-                example, reason = self._fit(whole, fields, name, row) if draft.weight else ([], "its weight is 0")
+                example, reason = ([], draft.why_dropped) if draft.why_dropped else self._fit(whole, fields, name, row)
             except BadRow as fault:
                 self.refuse(fault, row, file, name, account)
                 continue
@@ -131,7 +132,8 @@ class FinetuningEncoder(Encoder):
         if weight in (None, ""):
             return draft
         draft.ledger["rows_with_weight"] += 1
-        return draft._replace(weight=read_weight(weight, f"The field `{self.config.weight_field}`"))
+        weight = read_weight(weight, f"The field `{self.config.weight_field}`")
+        return draft._replace(weight=weight, why_dropped=draft.why_dropped if weight else "its weight is 0")
 
     def render(self, content: Content) -> Draft:
         ledger: Counter[str] = Counter()
@@ -154,7 +156,7 @@ class FinetuningEncoder(Encoder):
         whole_chats = [each[0].text for each in contents if isinstance(each, list) and len(each) == 1]
         chats = iter(self.tokenizer.encode_with_offsets(whole_chats) if self.tokenizer.has_offsets else ())
         examples = []
-        for content, ledger, _ in drafts:
+        for content, ledger, *_ in drafts:
             if isinstance(content, Pair):
                 prompt, response = next(prompts), next(responses)
                 has_second_bos = prompt[:1] == response[:1] == [self.tokenizer.bos]

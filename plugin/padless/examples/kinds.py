@@ -1,13 +1,16 @@
 """The encoder for each kind of data set."""
 
-from padless.config.dataset import DatasetConfig, FinetuningConfig, TextConfig
+from padless.config.dataset import DatasetConfig, FinetuningConfig, PreferenceConfig, TextConfig
 from padless.examples.encoder import Encoder
 from padless.examples.finetuning import FinetuningEncoder
+from padless.examples.preference import PreferenceEncoder
 from padless.examples.text import TextEncoder
 from padless.examples.tokenizer import Tokenizer
 
 
 def encoder_for(config: DatasetConfig, tokenizer: Tokenizer) -> Encoder:
+    if isinstance(config, PreferenceConfig):
+        return PreferenceEncoder(config, tokenizer)
     if isinstance(config, FinetuningConfig):
         return FinetuningEncoder(config, tokenizer)
     assert isinstance(config, TextConfig)

@@ -14,7 +14,7 @@ from padless.plan.grouping import Groups, group_source
 from padless.plan.mixing import Mix, passes_for_weights
 from padless.plan.order import Plan, Window
 from padless.plan.prefixes import Forest, find_prefixes
-from padless.plan.splitting import Load, loads_by_rank
+from padless.plan.splitting import Load, load_of, loads_by_rank
 from padless.sources.locate import locate
 from padless.sources.token_arrays import TokenArray
 from padless.store.catalogue import Catalogue
@@ -89,12 +89,13 @@ class PreparedFeed(Feed):
             peers = loads_by_rank(lengths, targets, forest, owners, world_size)
         elif world_size <= _MOST_PEERS_WITH_TREES:
             peers = [self.load_of(numbers[own]) for own in sequences_by_rank(owners, world_size)]
-        return RankSequences(*self._catalogue.sequences(numbers[owners == rank]), peers, int(targets.sum()))
+        loss_terms = len(numbers) if self.config.has_pairs else int(targets.sum())
+        return RankSequences(*self._catalogue.sequences(numbers[owners == rank]), peers, loss_terms)
 
     def load_of(self, numbers: np.ndarray) -> Load:
         paths = [path for each in self._catalogue.sequences(numbers)[0] for path in each.paths()]
-        forest = find_prefixes([each.tokens for each in paths]) if self._shares_prefixes else None
-        return Load([len(each.tokens) for each in paths], [int(each.trained().sum()) for each in paths], forest)
+        tokens, targets = [each.tokens for each in paths], [int(each.trained().sum()) for each in paths]
+        return load_of(tokens, targets, shares=self._shares_prefixes, has_pairs=self.config.has_pairs)
 
     def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
         return self._deal(sequences, packs, world_size)[0]

@@ -1,5 +1,6 @@
 """What a user would regret not having been told."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ from padless.config.dataset import FinetuningConfig
 from padless.feeds.feed import Feed
 
 _LARGE_SHARE = 0.05
+_ROWS_NAMED = 5
 _ROW_WARNINGS = {
     "unused_replies": (
         "earlier reply is",
@@ -55,7 +57,9 @@ def ledger_warnings(feed: Feed) -> Iterator[str]:
             yield f"In {name}, {_rows(ledger, 'truncated')}, losing {lost:.1%} of the tokens. See `max_seq_len`."
         for fate in ("dropped", "skipped"):
             if ledger[f"{fate}_rows"]:
-                yield f"In {name}, {_rows(ledger, fate)}. `padless plan` lists them, with the reasons."
+                notes = itertools.islice((each for each in store.notes() if each["fate"] == fate), _ROWS_NAMED)
+                named = "".join(f" Row {each['row']}: {each['reason'].rstrip('.')}." for each in notes)
+                yield f"In {name}, {_rows(ledger, fate)}. `padless plan` lists them, with the reasons.{named}"
         if not isinstance(feed.config.dataset, FinetuningConfig):
             continue
         if not ledger["with_trained_eos"]:

@@ -1,6 +1,7 @@
 """One rank's batches, by epoch and step. `Steps` and Composer's `DataSpec` both read them from here."""
 
 import contextlib
+import json
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,14 +23,16 @@ from padless.feeds.opening import open_feed
 from padless.feeds.warnings import ledger_warnings, row_warnings
 from padless.loader.distributed import all_finish_together
 from padless.loader.microbatches import Splitter
-from padless.loader.state import Position
+from padless.loader.state import Position, load_state, save_state
 from padless.model.runner import FlatRunner
 from padless.plan.dealing import count_data_ranks
 from padless.plan.splitting import Load
 from padless.util.errors import PadlessError, notice
 
+_REFERENCE = "reference"
 
-def make_batch(own: RankSequences, collator: Collator, epoch: int) -> Batch:
+
+def make_batch(own: RankSequences, collator: Collator, epoch: int, *, has_pairs: bool = False) -> Batch:
     examples = [each.paths() for each in own.sequences]
     sequences = [sequence for paths in examples for sequence in paths]
     batch, targets = collator(sequences, epoch) if sequences else (filler(collator), [])
@@ -39,7 +42,10 @@ def make_batch(own: RankSequences, collator: Collator, epoch: int) -> Batch:
         tally.is_later = [number > 0 for paths in examples for number in range(len(paths))]
         tally.repeated = [common for each in own.sequences for _, common in ((0, 0), *each.forks)]
     tally.peers, tally.step_targets, tally.ledger = own.peers, own.step_targets, own.ledger
-    if any(each.weights is not None for each in sequences):
+    if has_pairs:
+        tally.has_pairs, tally.keys = True, [each.key() for each in sequences]
+        tally.weights = [1.0 if each.weights is None else float(each.weights[each.mask][0]) for each in sequences]
+    elif any(each.weights is not None for each in sequences):
         if not is_flat(batch):
             raise weights_need_flat_rows()
         weights = [
@@ -58,6 +64,10 @@ def weights_need_flat_rows() -> PadlessError:
 
 class RankBatches(Dataset):
     """All ranks make one together."""
+
+    # Which weights a preference loss is measured against: those of the run, and those that the model now has.
+    reference: dict[str, Any] | None = None
+    settled_reference: dict[str, Any] | None = None
 
     def __init__(
         self, config: LoaderConfig, tokenizer: Any, global_batch_size: int, rank: int, world_size: int
@@ -88,12 +98,13 @@ class RankBatches(Dataset):
         batch[TALLY].is_replica = self._replica > 0
         if self.data_ranks == 1:  # There is nobody to ask.
             tally = batch[TALLY]
-            tally.peers, tally.step_targets = [Load(tally.lengths, tally.targets)], sum(tally.targets)
+            tally.peers, tally.step_targets = [Load(tally.lengths, tally.targets)], tally.loss_terms
         return batch
 
     def of_rank(self, data_rank: int, position: Position) -> Batch:
         with self._lock:
-            return make_batch(self.feed.for_rank(*position, data_rank, self.data_ranks), self.collator, position.epoch)
+            own = self.feed.for_rank(*position, data_rank, self.data_ranks)
+            return make_batch(own, self.collator, position.epoch, has_pairs=self.feed.config.has_pairs)
 
     def options_without_trainer(self, runner: FlatRunner | None = None) -> LayoutOptions | None:
         """Of the model that is fed, where no trainer says which that is."""
@@ -105,6 +116,14 @@ class RankBatches(Dataset):
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
         return self.feed.fingerprint()
+
+    def save_state(self, position: Position) -> dict[str, Any]:
+        return save_state(position, {**self.fingerprint, **({_REFERENCE: self.reference} if self.reference else {})})
+
+    def load_state(self, state: Any, how_to_start_afresh: str) -> Position:
+        position = load_state(state, self.fingerprint, how_to_start_afresh)
+        self.reference = json.loads(state["fingerprint"]).get(_REFERENCE) or self.reference
+        return position
 
 
 class Positions(DistributedSampler):

@@ -40,6 +40,13 @@ def reduce_over_ranks(values: list[int], operation: str) -> list[int]:
     return tensor.tolist()
 
 
+def gather_objects(value: Any) -> list[Any]:
+    values = [value] * rank_and_world_size()[1]
+    if has_peers():
+        distributed.all_gather_object(values, value)
+    return values
+
+
 @contextlib.contextmanager
 def all_finish_together() -> Iterator[None]:
     """Wait for the slowest rank, for as long as it takes, and fail if any has failed.

@@ -9,8 +9,7 @@ from padless.batches.flat import Batch, flat_bounds, is_flat
 from padless.batches.layout import HostRow, LayoutOptions
 from padless.batches.tally import TALLY, Tally, with_host_row, with_tally
 from padless.loader.distributed import reduce_over_ranks
-from padless.plan.prefixes import find_prefixes
-from padless.plan.splitting import Load
+from padless.plan.splitting import Load, load_of
 from padless.util.ranges import bounds_of
 
 
@@ -24,7 +23,7 @@ class Splitter:
         """`options` are the model's. Without them it is not known to share, so the budget counts the tokens fed."""
         tally: Tally = batch[TALLY]
         budget = max(1, int(size * (self._max_seq_len if is_flat(batch) else 1)))
-        own = self._own_load(batch, options)
+        own = self.load_of(batch, options)
         peers = [own] if tally.peers is None or len(tally.peers) == 1 else tally.peers
         if not is_flat(batch):
             own, *peers = (Load([1] * len(each.lengths), []) for each in (own, *peers))
@@ -41,23 +40,26 @@ class Splitter:
         if count == 1:
             parts = [with_tally(batch, is_replica=False)]
         else:
-            parts = [self._select(batch, chosen) for chosen in own.split(budget, count, is_shared=is_shared(own))]
+            chosen = own.split(budget, count, is_shared=is_shared(own))
+            if tally.has_pairs:
+                chosen = [[2 * pair + side for pair in pairs for side in (0, 1)] for pairs in chosen]
+            parts = [self._select(batch, each) for each in chosen]
         if not targets:
             parts[0] = with_tally(parts[0], targets_against_zero_division=1)
         return [with_host_row(part, options, budget) for part in parts]
 
-    def _own_load(self, batch: Batch, options: LayoutOptions | None) -> Load:
+    def load_of(self, batch: Batch, options: LayoutOptions | None = None) -> Load:
         tally: Tally = batch[TALLY]
-        if not (self._shares_prefixes and is_flat(batch) and tally.lengths):
+        if not ((self._shares_prefixes or tally.has_pairs) and is_flat(batch) and tally.lengths):
             return Load(tally.lengths, tally.targets)
         row = HostRow(batch)
         if options:
             options.report_obstacle(row)
-        return Load(tally.lengths, tally.targets, find_prefixes(row.sequences()))
+        return load_of(row.sequences(), tally.targets, shares=self._shares_prefixes, has_pairs=tally.has_pairs)
 
     def _select(self, batch: Batch, chosen: list[int]) -> Batch:
         if not chosen:
-            return {**filler(self._collator), TALLY: Tally([], [], [])}
+            return {**filler(self._collator), TALLY: batch[TALLY].select([])}
         whole: Tally = batch[TALLY]
         tally, bounds = whole.select(chosen), bounds_of(whole.lengths).tolist()
 

@@ -9,8 +9,7 @@ from padless.batches.tally import TALLY, with_tally
 from padless.config.loader import KINDS, parse_loader
 from padless.loader.batches import BatchLoader, Positions, RankBatches
 from padless.loader.distributed import has_peers, rank_and_world_size, reduce_over_ranks
-from padless.loader.state import Position, load_state, save_state
-from padless.plan.splitting import Load
+from padless.loader.state import Position
 from padless.util.errors import PadlessError, suggest
 
 __all__ = ["Steps"]
@@ -23,7 +22,7 @@ class Step:
 
     def __init__(self, microbatches: list[Batch], targets: int, when_done: Callable[[], None]) -> None:
         self._microbatches, self._when_done = microbatches, when_done
-        self.targets = targets  # Over all ranks.
+        self.targets = targets  # Over all ranks. For preferences, the pairs.
 
     def __len__(self) -> int:
         return len(self._microbatches)
@@ -92,6 +91,8 @@ class Steps:
 
     def __iter__(self) -> Iterator[Step]:
         """A step is done once its microbatches have been gone through. One that was only looked at comes again."""
+        if self._batches.settled_reference not in (None, self._batches.reference):
+            raise PadlessError("This state has another reference. Call `compute_reference` after loading it.")
         epoch, first = Position() if self._config.keys.evaluation else self._first_not_done
         for number, batch in enumerate(self._loader.read(Position(epoch, first), len(self)), first):
             self._after_last_given = following = self._normalised(Position(epoch, number + 1))
@@ -105,10 +106,10 @@ class Steps:
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. It resumes after the last step that was given out, on any number of ranks."""
-        return save_state(self._after_last_given, self._batches.fingerprint)
+        return self._batches.save_state(self._after_last_given)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        position = load_state(state, self._batches.fingerprint, _AFRESH)
+        position = self._batches.load_state(state, _AFRESH)
         self._after_last_given = self._first_not_done = self._normalised(position)
 
     def _normalised(self, position: Position) -> Position:
@@ -121,9 +122,7 @@ class Steps:
         scale = self._batches.data_ranks / max(targets, 1)
         options = self._batches.options_without_trainer(self._runner)
         parts = self._batches.split(batch, self._microbatch_size, options)
-        return Step(
-            [with_tally(part, loss_scale=scale * sum(part[TALLY].targets)) for part in parts], targets, when_done
-        )
+        return Step([with_tally(part, loss_scale=scale * part[TALLY].loss_terms) for part in parts], targets, when_done)
 
     def _with_step_counts(self, batch: Batch, position: Position) -> Batch:
         """The store knows the other ranks' targets, unless rows are tokenised late or the collator picks its own."""
@@ -131,8 +130,8 @@ class Steps:
         if data_ranks == 1 or (tally.peers and collator.name in BUILT_IN and not collator.mlm_probability):
             return batch
         if has_peers():
-            (total,) = reduce_over_ranks([sum(tally.targets)], "SUM")
+            (total,) = reduce_over_ranks([tally.loss_terms], "SUM")
             return with_tally(batch, step_targets=total * data_ranks // rank_and_world_size()[1])
-        tallies = [self._batches.of_rank(rank, position)[TALLY] for rank in range(data_ranks)]
-        total = sum(sum(each.targets) for each in tallies)
-        return with_tally(batch, step_targets=total, peers=[Load(each.lengths, each.targets) for each in tallies])
+        peers = [self._batches.of_rank(rank, position) for rank in range(data_ranks)]
+        total = sum(each[TALLY].loss_terms for each in peers)
+        return with_tally(batch, step_targets=total, peers=list(map(self._batches.split.load_of, peers)))

@@ -16,6 +16,7 @@ from padless.util.errors import PadlessError
 class Backbone(ABC):
     """`model` is `inner` in whatever wraps it at the time, such as FSDP or LoRA."""
 
+    predicts_tokens = True
     longest_sequence: int | None = None  # Where positions are learned.
     longest_sharing: int | None = None  # Longer sequences get other rotary frequencies, in their prefixes too.
 
@@ -86,6 +87,11 @@ class Backbone(ABC):
         if minds_dropout and any(getattr(module, name) for module, name in self._dropout_rates):
             return "each sequence draws its own dropout (`share_prefixes: always` draws once for a shared prefix)"
         return None
+
+    def switch_off_dropout(self) -> None:
+        """For good, and without touching the config that is saved."""
+        for module, name in self._dropout_rates:
+            setattr(module, name, 0.0)
 
     @cached_property
     def _dropout_rates(self) -> list[tuple[nn.Module, str]]:

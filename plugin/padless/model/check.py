@@ -116,7 +116,7 @@ class _Check:
             branches = [each.logits[2][_COMMON_PREFIX:] for each in (alone, shared)]
             is_close = (self._distances(alone, shared, inputs) <= tolerances).all()
             shares = is_close and _distance(branches[:1], branches[1:]) <= tolerances[0]
-        return Abilities(bool(shares), self._why_not_chunk(together.logits))
+        return Abilities(bool(shares), self._why_not_chunk(together.logits) if self._backbone.predicts_tokens else None)
 
     def _distances(self, alone: _Result, found: _Result, inputs: FlatInputs) -> np.ndarray:
         """Of the logits, and of the gradients."""
@@ -160,7 +160,9 @@ class _Check:
         with self._changing_embeddings(make_leaf), torch.set_grad_enabled(self._differentiates):
             logits, gradient = forward()[0], None
             if self._differentiates:
-                following = torch.from_numpy(np.concatenate([np.roll(each, -1) for each in sequences]))
+                following = (
+                    torch.from_numpy(np.concatenate([np.roll(each, -1) for each in sequences])) % logits.shape[-1]
+                )
                 loss = nn.functional.cross_entropy(logits.float(), following.to(logits.device), reduction="sum")
                 gradient = torch.autograd.grad(loss, leaves[0])[0].flatten(0, 1).float()
         return _Result(list(logits.detach().split([len(each) for each in sequences])), gradient)

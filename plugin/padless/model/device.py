@@ -31,6 +31,15 @@ def is_sharded(model: nn.Module) -> bool:
     return any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
 
 
+def whole_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Of a sharded model, rank 0 is sure to get them, on the host. All ranks call this together."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict  # A slow import.
+
+    # Asked to offload weights that are on the host already, FSDP1 gives views of memory that it has freed.
+    is_on_host = next(model.parameters()).device.type == "cpu"
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=not is_on_host))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Composer tells a rank of another's overflow with a plain `RuntimeError`."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)

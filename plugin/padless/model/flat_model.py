@@ -11,7 +11,7 @@ from padless.batches.flat import is_flat
 from padless.batches.tally import TALLY
 from padless.model.device import to_device
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
-from padless.model.runner import FlatRunner, Sharing
+from padless.model.runner import FlatRunner, Sharing, wrong_kind_of_batch
 from padless.util.errors import PadlessError
 
 __all__ = ["FlatModel"]
@@ -25,15 +25,19 @@ class FlatModel(nn.Module):
 
     def __init__(self, model: nn.Module, *, share_prefixes: Sharing = True) -> None:
         super().__init__()
-        inner = model.get_base_model() if hasattr(model, "peft_type") else model
+        self.model = model
+        self.runner = self._make_runner(
+            model.get_base_model() if hasattr(model, "peft_type") else model, share_prefixes
+        )
+        self.training = model.training  # `from_pretrained` gives a model in eval mode.
+
+    def _make_runner(self, inner: nn.Module, share_prefixes: Sharing) -> FlatRunner:
         if not hasattr(inner, "get_output_embeddings") or inner.get_output_embeddings() is None:
             raise PadlessError(
-                f"`FlatModel` takes a language model of transformers, with its head, not {type(model).__name__}. "
+                f"`FlatModel` takes a language model of transformers, with its head, not {type(inner).__name__}. "
                 "Load it with `AutoModelForCausalLM`, and put DDP around the `FlatModel`."
             )
-        self.model = model
-        self.runner = FlatRunner(HuggingFaceBackbone(inner), share_prefixes)
-        self.training = model.training  # `from_pretrained` gives a model in eval mode.
+        return FlatRunner(HuggingFaceBackbone(inner), share_prefixes)
 
     @torch.compiler.disable(recursive=False)
     def forward(self, microbatch: Mapping[str, Any]) -> Any:
@@ -45,6 +49,8 @@ class FlatModel(nn.Module):
             output = self.runner(
                 self.model, microbatch, device, is_training=self.model.training, needs_logits=needs_logits
             )
+        elif self.runner.takes_pairs:
+            raise wrong_kind_of_batch(has_pairs=False)
         else:
             output = self.model(**self._padded_arguments(microbatch, device))
         return self._scaled(output, microbatch)

@@ -34,7 +34,11 @@ class FlatOutput(ModelOutput):
 class FlatPass:
     """The compiler sees the model alone. All that depends on the lengths stands in methods that it leaves out."""
 
-    def __init__(self, backbone: Backbone, inputs: FlatInputs, *, is_chunked: bool) -> None:
+    def __init__(
+        self, backbone: Backbone, inputs: FlatInputs, *, is_chunked: bool, differentiates_sequences: bool = False
+    ) -> None:
+        """With `differentiates_sequences`, gradients flow from `sequence_losses` too."""
+        self._differentiates_sequences = differentiates_sequences
         longest = inputs.layout.tree.longest
         if backbone.longest_sequence and longest > backbone.longest_sequence:
             raise PadlessError(
@@ -73,16 +77,17 @@ class FlatPass:
         if not self._is_chunked:
             return self._own_head(hidden)
         head = self._backbone.head()
-        total, self._losses, self._is_right = chunked_loss(
+        weighted, self._losses, self._is_right = chunked_loss(
             hidden[0],
             head.weight,
             getattr(head, "bias", None),
             self._inputs.targets,
             self._logit_rules,
             self._inputs.weights,
+            is_summed=not self._differentiates_sequences,
         )
         # Return the loss as `logits`, so that FSDP's backward hook is attached to it.
-        return total.reshape(1, 1, 1).clone()
+        return weighted.reshape(1, -1, 1).clone()
 
     @torch.compiler.disable
     def _result(self, output: Any) -> FlatOutput:
@@ -93,16 +98,19 @@ class FlatPass:
         if inputs.targets is None:
             return FlatOutput(logits=logits, computed_tokens=computed)
         if self._is_chunked:
-            total, losses, is_right, logits = logits.sum(), self._losses, self._is_right, None
+            weighted, losses, is_right, logits = logits.flatten(), self._losses, self._is_right, None
         else:
             exact = logits[0].to(at_least_fp32(logits.dtype))
             losses, is_right = nn.functional.cross_entropy(exact, inputs.targets, reduction="none"), None
-            total, losses = (losses if inputs.weights is None else losses * inputs.weights).sum(), losses.detach()
+            weighted, losses = losses if inputs.weights is None else losses * inputs.weights, losses.detach()
         count = (inputs.targets != IGNORED).sum()
-        loss = total / count.clamp(min=1)
+        loss = weighted.sum() / count.clamp(min=1)
         router_loss = getattr(output, "aux_loss", None)
         if router_loss is not None:
             router_loss = self._backbone.router_loss_weight() * router_loss * (count > 0)  # Filler has no targets.
             loss = loss + router_loss
-        by_sequence = losses.new_zeros(inputs.sequences).index_add_(0, inputs.sequence_of_target, losses)
+        terms = weighted if self._differentiates_sequences else losses
+        # A preference loss is a small difference of long sums.
+        by_sequence = terms.new_zeros(inputs.sequences, dtype=torch.float64)
+        by_sequence = by_sequence.index_add(0, inputs.sequence_of_target, terms.double()).to(terms.dtype)
         return FlatOutput(loss, logits, inputs.targets[None], losses, is_right, by_sequence, computed, router_loss)

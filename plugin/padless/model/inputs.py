@@ -20,7 +20,7 @@ _EDITED = "padless: a flat batch was edited on the device. Edit it on the host, 
 
 class FlatInputs:
     def __init__(self, batch: Mapping[str, Any], options: LayoutOptions, device: torch.device) -> None:
-        row = _host_row(batch, options)
+        self.row = row = _host_row(batch, options)
         self.layout = layout = row.layout(options)
         if row.must_be_shared and not options.shares_prefixes:
             notice(
@@ -48,6 +48,10 @@ class FlatInputs:
             self.sequence_of_target = to_device(layout.sequence_of_target, device)
             read_at = read_at[np.maximum(layout.target_index - 1, 0)]
         self.read_at = to_device(read_at, device)
+
+    def read_only_at(self, fed: np.ndarray) -> None:
+        """The head is wanted at these tokens, whatever the labels."""
+        self.targets, self.read_at = None, to_device(self.layout.computed_index[fed], self.read_at.device)
 
 
 def _host_row(batch: Mapping[str, Any], options: LayoutOptions) -> HostRow:

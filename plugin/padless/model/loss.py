@@ -27,19 +27,23 @@ def chunked_loss(
     targets: Tensor,
     rules: LogitRules,
     weights: Tensor | None = None,
+    *,
+    is_summed: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The weighted sum of the losses; and, without gradients, each one and whether its token was the likeliest."""
+    """The weighted losses, or their sum; and, without gradients, each one and whether its token was the likeliest."""
     dtype = autocast_dtype(hidden.device) or weight.dtype
     factors = (targets != IGNORED).to(at_least_fp32(dtype)) * (1 if weights is None else weights)
     with without_autocast(hidden.device):
-        return _ChunkedLoss.apply(hidden, weight, bias, targets, factors, rules, dtype, torch.is_grad_enabled())
+        return _ChunkedLoss.apply(
+            hidden, weight, bias, targets, factors, rules, dtype, torch.is_grad_enabled(), is_summed
+        )
 
 
 class _ChunkedLoss(torch.autograd.Function):
     """Gradients are taken in the forward pass, while each chunk exists, so no logit is computed twice.
 
-    Not in fp16, whose range suits only the gradients that the loss scaler has scaled. There the backward pass
-    computes the logits again.
+    Not in fp16, whose range suits only the gradients that the loss scaler has scaled, and not where the losses are
+    kept apart, since each gets a gradient of its own. There the backward pass computes the logits again.
     """
 
     @staticmethod
@@ -53,8 +57,9 @@ class _ChunkedLoss(torch.autograd.Function):
         rules: LogitRules,
         dtype: torch.dtype,
         wants_gradients: bool,
+        is_summed: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.is_deferred, ctx.settings = dtype == torch.float16, (rules, dtype)
+        ctx.is_deferred, ctx.settings = dtype == torch.float16 or not is_summed, (rules, dtype)
         wanted = [each and wants_gradients and not ctx.is_deferred for each in ctx.needs_input_grad[:3]]
         losses, is_right, ctx.gradients = _go_through_chunks(
             hidden, weight, bias, targets, rules, dtype, wanted, factors
@@ -62,7 +67,7 @@ class _ChunkedLoss(torch.autograd.Function):
         if ctx.is_deferred:
             ctx.save_for_backward(hidden, weight, bias, targets, factors)
         ctx.mark_non_differentiable(losses, is_right)
-        return (losses * factors).sum(), losses, is_right
+        return (losses * factors).sum() if is_summed else losses * factors, losses, is_right
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -71,11 +76,11 @@ class _ChunkedLoss(torch.autograd.Function):
             with without_autocast(upstream.device):
                 *tensors, factors = ctx.saved_tensors
                 arguments = *tensors, *ctx.settings, ctx.needs_input_grad[:3], factors * upstream
-                return *_go_through_chunks(*arguments)[2], *[None] * 5
+                return *_go_through_chunks(*arguments)[2], *[None] * 6
         if ctx.gradients is None:
             raise RuntimeError("The chunked loss can be differentiated once for each forward pass.")
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if each is None else each.mul_(upstream) for each in gradients), *[None] * 5
+        return *(None if each is None else each.mul_(upstream) for each in gradients), *[None] * 6
 
 
 def _go_through_chunks(

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from padless.batches.layout import LayoutOptions
+from padless.batches.tally import TALLY
 from padless.model.backbone import Backbone
 from padless.model.check import Abilities, check
 from padless.model.flat_pass import FlatOutput, FlatPass
@@ -20,7 +21,20 @@ FP8_TOKEN_MULTIPLE = 16
 Sharing = bool | Literal["always"]
 
 
+def wrong_kind_of_batch(*, has_pairs: bool) -> PadlessError:
+    if has_pairs:
+        return PadlessError(
+            "Pairs need a model for pairs. Set the model's `name` to `padless_dpo` or `padless_reward`. In Python, use "
+            "`padless.DPO` or `RewardModel` with Composer, and `padless.FlatDPO` or `FlatReward` with `Steps`."
+        )
+    return PadlessError(
+        "This model trains and evaluates on pairs. Set each loader's `name` to `padless_preference`, or the model's "
+        "to `padless_causal_lm`. In Python, the kind of `Steps` is `preference`."
+    )
+
+
 class FlatRunner:
+    takes_pairs = False
     _latest: ClassVar["weakref.ref[FlatRunner] | None"] = None
 
     def __init__(self, backbone: Backbone, share_prefixes: Sharing) -> None:
@@ -29,6 +43,9 @@ class FlatRunner:
         self.backbone, self._share_prefixes = backbone, share_prefixes
         self.abilities: Abilities | None = None  # Known once the start-up check has run.
         self.token_multiple = 1
+        self.make_latest()
+
+    def make_latest(self) -> None:
         FlatRunner._latest = weakref.ref(self)
 
     @classmethod
@@ -62,9 +79,9 @@ class FlatRunner:
         )
 
     @torch.compiler.disable(recursive=False)
-    def __call__(self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, **mode: bool) -> FlatOutput:
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, **mode: bool) -> Any:
         try:
-            return self._prepare(model, batch, device, **mode).run(model)
+            return self._finish(self._prepare(model, batch, device, **mode).run(model), batch)
         except NotImplementedError as error:
             raise self.backbone.refusal(str(error)) from error
 
@@ -72,9 +89,18 @@ class FlatRunner:
     def _prepare(
         self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, *, is_training: bool, needs_logits: bool
     ) -> FlatPass:
-        FlatRunner._latest = weakref.ref(self)
+        self.make_latest()
+        if (has_pairs := getattr(batch.get(TALLY), "has_pairs", False)) != self.takes_pairs:
+            raise wrong_kind_of_batch(has_pairs=has_pairs)
         if self.abilities is None:
             self.run_check(model, device)
         assert self.abilities is not None
         inputs = FlatInputs(batch, self.layout_options(is_training), device)
-        return FlatPass(self.backbone, inputs, is_chunked=not (needs_logits or self.abilities.why_not_chunk))
+        return self._make_pass(inputs, can_chunk=not self.abilities.why_not_chunk, needs_logits=needs_logits)
+
+    def _make_pass(self, inputs: FlatInputs, *, can_chunk: bool, needs_logits: bool) -> FlatPass:
+        return FlatPass(self.backbone, inputs, is_chunked=can_chunk and not needs_logits)
+
+    @torch.compiler.disable
+    def _finish(self, output: FlatOutput, batch: Mapping[str, Any]) -> Any:
+        return output

@@ -2,11 +2,12 @@
 
 import bisect
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from padless.plan.prefixes import LEAST_SAVING, Forest
+from padless.plan.prefixes import LEAST_SAVING, Forest, find_prefixes
 
 
 class _Queue:
@@ -43,6 +44,17 @@ class Load(NamedTuple):
     lengths: list[int]
     targets: list[int]
     forest: Forest | None = None  # None where no prefix is looked for.
+    # Where each entry is a pair, with the sum of its lengths: the tokens that it repeats within itself.
+    repeated: list[int] | None = None
+
+    def _counted(self, is_shared: bool) -> "Load":
+        """With each pair as one sequence of the tokens that are computed for it."""
+        if self.repeated is None:
+            return self
+        if not is_shared or self.forest is None:
+            return Load(self.lengths, self.targets)
+        lengths = np.subtract(self.lengths, self.repeated)
+        return Load(lengths.tolist(), self.targets, self.forest._replace(lengths=lengths[self.forest.order]))
 
     def _in_own_order(self) -> _Queue:
         nothing = [0] * len(self.lengths)
@@ -57,16 +69,18 @@ class Load(NamedTuple):
 
     def needed(self, budget: int, *, is_shared: bool) -> int:
         """`is_shared` says that the model will share these prefixes. Otherwise the budget counts the tokens fed."""
-        if sum(self.lengths) <= budget:
+        load = self._counted(is_shared)
+        if sum(load.lengths) <= budget:
             return 1
-        trees = self._in_prefix_order(counts_computed=True) if is_shared else None
-        return min(each.needed(budget) for each in (self._in_own_order(), trees) if each)
+        trees = load._in_prefix_order(counts_computed=True) if is_shared else None
+        return min(each.needed(budget) for each in (load._in_own_order(), trees) if each)
 
     def split(self, budget: int, count: int, *, is_shared: bool) -> list[list[int]]:
         """The sequences of `count` microbatches, some of which may be empty."""
         if count == 1:
             return [list(range(len(self.lengths)))]
-        queues = (self._in_own_order(), self._in_prefix_order(counts_computed=is_shared))
+        load = self._counted(is_shared)
+        queues = (load._in_own_order(), load._in_prefix_order(counts_computed=is_shared))
         plain, *together = (each.evenly(budget, count) for each in queues if each and each.needed(budget) <= count)
         is_better = together and self.computed(together[0]) < (1 - LEAST_SAVING) * self.computed(plain)
         return together[0] if is_better else plain
@@ -75,11 +89,25 @@ class Load(NamedTuple):
         """The tokens of these microbatches, for a model that shares."""
         if self.forest is None:
             return sum(self.lengths)
+        if self.repeated is not None:
+            return self._counted(True).computed(parts)
         owners = np.empty(len(self.lengths), np.int64)
         for number, part in enumerate(parts):
             owners[part] = number
         forests = self.forest.by_owner(owners, len(parts))
         return sum(self.lengths) - sum(int(each.common.sum()) for each in forests if each.saving > LEAST_SAVING)
+
+
+def load_of(sequences: Sequence[np.ndarray], targets: list[int], *, shares: bool, has_pairs: bool) -> Load:
+    """With `has_pairs`, an entry is two neighbouring sequences, which are never parted."""
+    lengths = list(map(len, sequences))
+    if not has_pairs:
+        return Load(lengths, targets, find_prefixes(sequences) if shares else None)
+    lengths, targets = ([a + b for a, b in zip(each[::2], each[1::2], strict=True)] for each in (lengths, targets))
+    if not (shares and sequences):
+        return Load(lengths, targets)
+    within = find_prefixes(sequences).grouped(np.arange(len(sequences)) // 2).common[1::2]
+    return Load(lengths, targets, find_prefixes(sequences[::2]), within.tolist())
 
 
 def loads_by_rank(

@@ -57,7 +57,9 @@ def _epoch_lines(plan: dict[str, Any]) -> Iterator[str]:
 
 def _place(entry: dict[str, Any]) -> str:
     extras = "".join(
-        f", {key.replace('_', ' ')} {entry[key]}" for key in ("document_id", "file_offset", "pack") if key in entry
+        f", {key.replace('_', ' ')} {entry[key]}"
+        for key in ("document_id", "file_offset", "pack", "answer")
+        if key in entry
     )
     return f"{entry['file']}, row {entry['row']}, tokens {entry['start']} to {entry['end']}{extras}"
 

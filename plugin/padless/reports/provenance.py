@@ -28,7 +28,9 @@ def show(run: Run, step: int) -> list[Entry]:
     epoch, place = divmod(step - 1, run.steps_per_epoch)
     items = [item._replace(sequence=path) for item in run.feed.items(epoch, place) for path in item.sequence.paths()]
     entries = _entries(run.feed, [(step, epoch, item) for item in items])
-    for entry, item in zip(entries, items, strict=True):
+    for number, (entry, item) in enumerate(zip(entries, items, strict=True)):
+        if run.feed.config.has_pairs:
+            entry["answer"] = ("chosen", "rejected")[number % 2]
         tokens, trained = item.sequence.tokens, item.sequence.trained()
         edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)]
         entry["text"] = _decode(run.feed, tokens)

@@ -8,11 +8,11 @@ from typing import Any
 from padless.util.errors import PadlessError, suggest
 
 
-def choose(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
-    """The built-in part of this name, else the one in the entry-point group `padless_<kind>s`."""
+def choose(kind: str, name: str, built_in: Mapping[str, Any], *, group: str | None = None) -> Any:
+    """The built-in part of this name, else the one in an entry-point group, by default `padless_<kind>s`."""
     if name in built_in:
         return built_in[name]
-    installed = entry_points(group=f"padless_{kind}s")
+    installed = entry_points(group=group or f"padless_{kind}s")
     if name not in installed.names:
         raise PadlessError(f"There is no {kind} named `{name}`. {suggest(name, {*built_in, *installed.names})}")
     return installed[name].load()

@@ -10,11 +10,11 @@ import torch
 from composer.core import Callback, Event, State
 from composer.loggers import Logger
 from composer.utils import create_interval_scheduler, dist, format_name_with_dist_and_time
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from padless.composer.internals import unwrapped_model
 from padless.composer.object_stores import Destination
 from padless.loader.distributed import all_finish_together
+from padless.model.device import whole_weights
 from padless.util.errors import PadlessError
 
 _PRECISIONS = ("float32", "float16", "bfloat16")
@@ -48,8 +48,7 @@ class HuggingFaceCheckpointer(Callback):
         self._last_step, wrapper = state.timestamp.batch.value, unwrapped_model(state)
         address = os.path.join(self._folder, "huggingface", self._name)
         address = format_name_with_dist_and_time(address, state.run_name, state.timestamp)
-        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        weights = get_model_state_dict(state.model, options=options)
+        weights = whole_weights(state.model)
         destination = Destination(address, state.run_name)
         with all_finish_together():
             if dist.get_global_rank() == 0:

@@ -1,4 +1,4 @@
-"""`padless_causal_lm` without Foundry, ready for FSDP."""
+"""The models without Foundry, ready for FSDP."""
 
 from typing import Any
 
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from padless.cli.model import load_model
-from padless.composer.models import CausalLM
-from padless.config.model import ModelKeys, parse_model
+from padless.composer.models import CausalLM, FlatRowModel
+from padless.composer.preference import DPO, RewardModel
+from padless.config.model import DPOKeys, ModelKeys, parse_model
 from padless.loader.distributed import all_finish_together
 from padless.util.errors import PadlessError, notice
 from padless.util.labels import IGNORED
@@ -32,7 +33,7 @@ class TokenAccuracy(Metric):
         return self.correct_tokens / self.total_tokens
 
 
-def build_model(values: dict[str, Any], tokenizer: Any, fsdp: dict[str, Any] | None) -> CausalLM:
+def build_model(values: dict[str, Any], tokenizer: Any, fsdp: dict[str, Any] | None) -> FlatRowModel:
     """All ranks call this together. It completes `fsdp` with what the model's keys need."""
     keys = parse_model(values)
     has_weights = _has_weights(keys, fsdp)
@@ -44,7 +45,7 @@ def build_model(values: dict[str, Any], tokenizer: Any, fsdp: dict[str, Any] | N
     def metrics() -> list[Metric]:
         return [LanguageCrossEntropy(), LanguagePerplexity(), TokenAccuracy()]
 
-    return CausalLM(
+    return {"padless_causal_lm": CausalLM, "padless_dpo": DPO, "padless_reward": RewardModel}[keys.name](
         model,
         tokenizer,
         share_prefixes=keys.share_prefixes,
@@ -52,6 +53,7 @@ def build_model(values: dict[str, Any], tokenizer: Any, fsdp: dict[str, Any] | N
         eval_metrics=metrics(),
         allow_embedding_resizing=keys.allow_embedding_resizing,
         should_save_peft_only=keys.should_save_peft_only,
+        **{key: values[key] for key in DPOKeys.model_fields if key in values},
     )
 
 

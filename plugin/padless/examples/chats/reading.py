@@ -48,6 +48,11 @@ def read_conversation(messages: Any, fields: Fields, field: str) -> Conversation
     return Conversation(turns, _tools(fields), {name: value for name, value in variables.items() if value is not None})
 
 
+def is_reply(message: Any) -> bool:
+    speaker = message.get("role", message.get("from", message.get("type"))) if isinstance(message, dict) else None
+    return _ROLES.get(str(speaker).strip().lower()) == "assistant"
+
+
 def alpaca_messages(fields: Fields, request: str) -> list[dict[str, Any]]:
     history = decoded(fields.get("history") or [], "The field `history`")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):

@@ -1,0 +1,45 @@
+"""DPO against TRL's, on the same tokens and at a real learning rate, so that the losses must agree as both learn."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+import padless
+from benchmarks.duel import duel, foundry, memory_ratio, speed_up, trl
+from benchmarks.results import Result
+from benchmarks.sets import save
+from padless.util.labels import IGNORED
+
+_PAIRS, _LEARNING_RATE = 4, 1e-6
+
+
+def _tokens(options: Namespace) -> list[dict[str, list[int]]]:
+    """The pairs of every step that is taken, and of no other, since the reference pass is timed."""
+    dataset = {"path": options.data_dir / "oasst_pairs.jsonl", "max_seq_len": options.max_seq_len, "overlong": "drop"}
+    rows = []
+    for batch in padless.build_preference_loader(options.tokenizer, 1, {**dataset, "shuffle": True}).dataloader:
+        lengths = batch["cu_seq_lens_q"].diff().tolist()
+        chosen, rejected = (each[each != IGNORED].tolist() for each in batch["labels"][0].split(lengths))
+        start = int((batch["labels"][0] != IGNORED).nonzero()[0])
+        rows.append({"prompt": batch["input_ids"][0, :start].tolist(), "chosen": chosen, "rejected": rejected})
+    return rows[: _PAIRS * (options.steps + 1)]
+
+
+def pairs(options: Namespace) -> Iterator[Result]:
+    if options.data is not None:
+        return
+    path = save(_tokens(options), options.scratch / "pairs.jsonl")
+    keys = {"global_train_batch_size": _PAIRS, "device_train_microbatch_size": _PAIRS}
+    optimizer = {"name": "decoupled_adamw", "lr": _LEARNING_RATE, "betas": [0.9, 0.999], "weight_decay": 0.0}
+    ours = foundry(
+        options, {"path": path}, {"name": "padless_dpo"}, loader="padless_preference", optimizer=optimizer, **keys
+    )
+    theirs = [
+        trl(options, path, batch_size=_PAIRS, learning_rate=_LEARNING_RATE, caches_reference=each)
+        for each in (False, True)
+    ]
+    own, live, cached = duel(options, [ours, *theirs], [options.steps] * 3)
+    counted = [{**step, "seconds": step["seconds"] + step["reference_seconds"] / (options.steps + 1)} for step in own]
+    name = f"DPO on OpenAssistant's pairs of up to {options.max_seq_len:,} tokens"
+    yield speed_up(f"{name}, with the reference pass", "TRL", counted, live)
+    yield speed_up(f"{name}, references cached", "TRL", own, cached)
+    yield memory_ratio("Peak memory, DPO", "TRL", own[-1]["memory"], live[-1]["memory"])

@@ -1,0 +1,127 @@
+"""Pairs in Composer's model wrappers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from composer.core import State, get_precision_context
+from torch import Tensor
+from torchmetrics import Metric
+
+from padless.batches.flat import is_flat
+from padless.composer.models import FlatRowModel, device_of
+from padless.config.model import DPOKeys
+from padless.loader.batches import RankBatches
+from padless.model.hugging_face.backbone import HuggingFaceBackbone
+from padless.model.hugging_face.scoring import ScoringBackbone, take_pad_token
+from padless.model.runner import Sharing, wrong_kind_of_batch
+from padless.preference.runners import DPORunner, RewardRunner
+from padless.preference.weights import Live
+
+__all__ = ["DPO", "RewardModel"]
+
+
+class _MeanOverPairs(Metric):
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("total", "pairs"):
+            self.add_state(name, torch.tensor(0.0), "sum")
+
+    def value(self, outputs: Any) -> Tensor:
+        raise NotImplementedError
+
+    def update(self, outputs: Any) -> None:
+        values = self.value(outputs).to(self.device)
+        self.total += values.sum()
+        self.pairs += len(values)
+
+    def compute(self) -> Tensor:
+        return self.total / self.pairs
+
+
+class PreferenceLoss(_MeanOverPairs):
+    def value(self, outputs: Any) -> Tensor:
+        return outputs["pair_losses"]
+
+
+class ChosenReward(_MeanOverPairs):
+    def value(self, outputs: Any) -> Tensor:
+        return outputs["chosen_rewards"]
+
+
+class RejectedReward(_MeanOverPairs):
+    def value(self, outputs: Any) -> Tensor:
+        return outputs["rejected_rewards"]
+
+
+class RewardMargin(_MeanOverPairs):
+    def value(self, outputs: Any) -> Tensor:
+        return outputs["chosen_rewards"] - outputs["rejected_rewards"]
+
+
+class PreferenceAccuracy(_MeanOverPairs):
+    def value(self, outputs: Any) -> Tensor:
+        return outputs["chosen_rewards"] > outputs["rejected_rewards"]
+
+
+class PairModel(FlatRowModel):
+    def take_pairs(self, share_prefixes: Sharing, keys: DPOKeys | None, *, has_train_metrics: bool = True) -> None:
+        """Without `keys`, it is a reward model."""
+        self.take_flat_rows(HuggingFaceBackbone if keys else ScoringBackbone, share_prefixes)
+        backbone = self.runner.backbone
+        self.runner = DPORunner(backbone, share_prefixes, keys) if keys else RewardRunner(backbone, share_prefixes)
+        if not keys and self.tokenizer is not None:
+            take_pad_token(backbone.config, self.tokenizer)
+
+        def metrics() -> dict[str, Metric]:
+            return {kind.__name__: kind() for kind in _MeanOverPairs.__subclasses__()}
+
+        in_context = {name: each for name, each in self.get_metrics().items() if name.startswith("InContextLearning")}
+        self.train_metrics = metrics() if has_train_metrics else {}
+        self.val_metrics = {**metrics(), **(in_context if keys else {})}
+
+    def meet_loaders(self, loaders: Sequence[RankBatches], state: State) -> None:
+        if not (isinstance(self.runner, DPORunner) and self.runner.reference):
+            return
+        self.layout_options(state, checks_again=False)
+        device = device_of(state)
+
+        def forward(batch: Any) -> Any:
+            return self.runner(self.model, batch, device, is_training=False, needs_logits=False)
+
+        # Weights that are loaded only to be evaluated are no run's starting weights.
+        is_at_start = state.timestamp.batch == 0 and (state.train_dataloader is not None or not state.load_path)
+        with get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False):
+            live = Live(self, self.runner, forward, device)
+            self.runner.reference.compute(loaders, live, is_at_start=is_at_start, checkpoint=state.load_path)
+
+    def loss(self, outputs: Any, batch: Any) -> Any:
+        if not is_flat(batch):
+            raise wrong_kind_of_batch(has_pairs=False)
+        return outputs["loss"]
+
+    def update_metric(self, batch: Any, outputs: Any, metric: Any) -> Any:
+        if not isinstance(metric, _MeanOverPairs):
+            return super().update_metric(batch, outputs, metric)
+        if not is_flat(batch):
+            raise wrong_kind_of_batch(has_pairs=False)
+        metric.update(outputs)
+        return {}
+
+
+class DPO(PairModel):
+    """`CausalLM` for pairs. It also takes the keys that `padless_dpo` adds."""
+
+    def __init__(self, model: Any, tokenizer: Any = None, *, share_prefixes: Sharing = True, **arguments: Any) -> None:
+        keys = DPOKeys.take_from(arguments, "DPO")
+        super().__init__(model, tokenizer, **{"use_logits": True, "shift_labels": True, **arguments})
+        self.take_pairs(share_prefixes, keys, has_train_metrics=arguments.get("metrics") != [])
+
+
+class RewardModel(PairModel):
+    """Composer's `HuggingFaceModel`, for an `AutoModelForSequenceClassification` with `num_labels=1`."""
+
+    def __init__(self, model: Any, tokenizer: Any = None, *, share_prefixes: Sharing = True, **arguments: Any) -> None:
+        # Composer's checkpoints of an adapter alone do not bring the score head back.
+        super().__init__(model, tokenizer, **{**arguments, "should_save_peft_only": False})
+        self.take_pairs(share_prefixes, None, has_train_metrics=arguments.get("metrics") != [])

@@ -1,0 +1,1 @@
+"""Training on pairs: DPO and its relatives, and reward models."""
