@@ -14,7 +14,11 @@ from runs import launch, train, train_plain
 ROWS, HELD = preference_rows(9), preference_rows(5, seed=1)
 SAVE = {"hf_checkpointer": {"save_folder": "hf", "save_interval": "1ep", "huggingface_folder_name": "last"}}
 FSDP = {
-    "fsdp_config": {"mixed_precision": "FULL", "activation_checkpointing": True},
+    "fsdp_config": {
+        "mixed_precision": "FULL",
+        "activation_checkpointing": True,
+        "activation_checkpointing_reentrant": False,
+    },
     "code_paths": [str(ROOT / "tests" / "as_on_gpus.py")],
     "callbacks": SAVE,
     "dist_timeout": 60,

@@ -154,7 +154,7 @@ def test_overlong_and_truncate_field_and_what_the_ledger_counts(numbers):
         ({}, {"colator": "padded"}, None, "Did you mean `collator`"),
         ({}, {"token_counter": "nonpadding"}, None, "Did you mean `non_padding`"),
         ({}, {"packing": True}, None, "belongs under `train_loader.dataset`"),
-        ({"overlong": "split"}, {}, None, "'truncate', 'drop' or 'error'"),
+        ({"overlong": "split"}, {}, None, "'truncate', 'drop', 'drop_oldest_turns' or 'error'"),
         ({"packing": True}, {"collator": "padded"}, None, "cannot serve `packing: true`"),
         ({"hf_name": "json"}, {}, None, "`path` and `hf_name` exclude each other"),
         ({"lazy": True, "packing": True}, {}, None, "needs lengths"),

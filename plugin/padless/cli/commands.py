@@ -9,12 +9,17 @@ from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import ScoringKeys
 from padless.evaluation.predictions import score_file
 from padless.examples.encoded import TOKEN_ENTRIES
+from padless.feeds.feed import Feed
 from padless.reports import printing, provenance
 from padless.reports.architecture import architecture_warnings
 from padless.reports.dry_run import dry_run
+from padless.reports.overlap import find_overlap, overlap_lines, overlap_warnings
 from padless.reports.run import Run
+from padless.util.errors import PadlessError
 
 Outcome = tuple[Any, Iterable[str]]
+
+_MOST_ROWS_COMPARED_UNASKED = 1_000_000
 
 
 def _run(options: Namespace, host: Host) -> Run:
@@ -41,12 +46,36 @@ def prepare(options: Namespace, host: Host) -> Outcome:
 def plan(options: Namespace, host: Host) -> Outcome:
     config = TrainingYaml(options.config, options.overrides, host)
     run = config.open(config.roles(options.loader or "train")[0], options.world_size)
-    dataset = run.feed.config.dataset
-    if not (dataset.is_streamed and any(stream.remote for stream in dataset.stream_keys().values())):
+    if not _is_remote(run.feed):
         run.feed.prepare()
     report = dry_run(run, options.rows or (10_000 if options.json else 10))
     report["warnings"] += architecture_warnings(config.get("model") or {}, is_flat=not run.feed.config.is_padded)
+    if not (options.loader or _is_remote(run.feed)) and report["rows"] <= _MOST_ROWS_COMPARED_UNASKED:
+        try:
+            local = {role: feed for role, feed in _eval_feeds(config).items() if not _is_remote(feed)}
+            report["warnings"] += overlap_warnings(run.feed, local)
+        except PadlessError as error:
+            report["warnings"].append(f"An eval loader cannot be read: {error}")
     return report, printing.plan_lines(report)
+
+
+def _is_remote(feed: Feed) -> bool:
+    dataset = feed.config.dataset
+    return dataset.is_streamed and any(stream.remote for stream in dataset.stream_keys().values())
+
+
+def _eval_feeds(config: TrainingYaml, *, may_download: bool = False) -> dict[str, Feed]:
+    roles = (role for role in config.roles(None) if role != "train")
+    return {role: config.open(role, 1, may_download=may_download).feed for role in roles}
+
+
+def overlap(options: Namespace, host: Host) -> Outcome:
+    config = TrainingYaml(options.config, options.overrides, host)
+    training = config.open(config.roles("train")[0], 1, may_download=True).feed
+    found = find_overlap(
+        training, _eval_feeds(config, may_download=True), options.rows or (10_000 if options.json else 20)
+    )
+    return found, overlap_lines(found)
 
 
 def show(options: Namespace, host: Host) -> Outcome:

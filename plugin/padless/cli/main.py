@@ -48,6 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     what.add_argument("--row", type=_positive, help="from 1; in a file of lines, the line")
     what.add_argument("--text", help="words that the model is fed, exactly")
     what.add_argument("--document", metavar="ID", help="an id in the sidecar of a token array")
+    overlap = command("overlap", "List repeated rows, and eval rows that are in the training data.", has_loader=False)
+    overlap.add_argument("--rows", type=_positive, metavar="N", help="list this many of each")
     evaluate = command("evaluate", "Run padless_generation_eval on a checkpoint, without training.", has_loader=False)
     evaluate.add_argument("--checkpoint", help="Composer's, or a Hugging Face folder; without it, the YAML's model")
     score = command("score", "Score a predictions file.", has_config=False)
@@ -60,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(harmless(record.getMessage()), file=sys.stderr)
+        print(harmless(f"padless: {record.getMessage()}"), file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None, host: Host) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from padless.cli.host import Host
-from padless.config.loader import KINDS, LoaderConfig, parse_loader
+from padless.config.loader import KINDS, LoaderConfig, parse_loader, with_listed_sources
 from padless.sources.locate import FILE_BUILDERS
 from padless.util.errors import PadlessError
 
@@ -44,7 +44,7 @@ def parse(loader: Mapping[str, Any], where: str, host: Host) -> LoaderConfig:
 
 def with_registered_preprocessing(dataset: Mapping[str, Any], host: Host) -> dict[str, Any]:
     """Foundry registers preprocessing functions by name, and applies one unasked to the data set of that name."""
-    dataset = dict(dataset)
+    dataset = with_listed_sources(dataset)
     if isinstance(dataset.get("sources"), list):
         shared = {"preprocessing_fn": dataset["preprocessing_fn"]} if "preprocessing_fn" in dataset else {}
         dataset["sources"] = [

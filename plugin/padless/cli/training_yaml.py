@@ -31,9 +31,14 @@ class TrainingYaml(Mapping[str, Any]):
             loaded = OmegaConf.load(path)
             if not isinstance(loaded, DictConfig):
                 raise PadlessError(f"{path} must hold a mapping of keys to values.")
-            self._config = OmegaConf.merge(loaded, OmegaConf.from_cli(list(overrides)))
         except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
             raise PadlessError(f"Cannot read {path}: {error}") from None
+        self._config = loaded
+        for override in overrides:
+            try:
+                loaded.merge_with_dotlist([override])
+            except (TypeError, ValueError, LookupError, yaml.YAMLError, OmegaConfBaseException) as error:
+                raise PadlessError(f"Cannot apply `{override}`: {str(error).splitlines()[0]}") from None
         sys.path.append(os.getcwd())  # As under `composer -m`, for `preprocessing_fn`.
         for code_path in self.get("code_paths") or ():
             try:
@@ -49,7 +54,7 @@ class TrainingYaml(Mapping[str, Any]):
         if key not in list(self):
             raise KeyError(key)
         try:
-            value = self._config[key]  # type: ignore[index]
+            value = self._config[key]
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except OmegaConfBaseException as error:
             raise PadlessError(f"In {self._path}, `{error.full_key}`: {str(error).splitlines()[0]}") from None

@@ -92,6 +92,8 @@ class Loader(BatchLoader):
         if is_flat(filler(self.dataset.collator)):
             guards.check_model_reads_flat_rows(trainer)
         if not trainer.is_training:
+            if any(each.dataset.holdout and not each.dataset.takes_held_out for each in config.sources):
+                raise PadlessError("This eval loader has the training side of `holdout`. Give it `evaluation=True`.")
             if config.drop_last:
                 notice("With `drop_last`, evaluation leaves rows out. Give an eval loader `evaluation=True`.")
             return self.read(Position(), len(self))

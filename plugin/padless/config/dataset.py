@@ -5,14 +5,16 @@ import datetime
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import platformdirs
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from padless.config.keys import Keys
 from padless.config.options import Location, ReadOptions
 from padless.util.errors import notice
+
+D = TypeVar("D", bound="DatasetConfig")
 
 
 class LocationKeys(Keys):
@@ -67,6 +69,8 @@ class StreamKeys(Keys):
     def _has_a_place(self) -> "StreamKeys":
         if not (self.remote or self.local):
             raise ValueError("give `remote`, `local` or both.")
+        if "[" in (self.split or ""):
+            raise ValueError(f"`split: {self.split}` cannot slice a stream. Use `holdout`, or give a folder as `path`.")
         return self
 
 
@@ -90,6 +94,18 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     token_encoding_type: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = "int64"
     preprocessing_fn: Any = None
     on_bad_row: Literal["error", "skip"] = "error"
+    holdout: float | None = Field(None, gt=0, lt=1)
+    _takes_held_out: bool = PrivateAttr(False)
+
+    @property
+    def takes_held_out(self) -> bool:
+        return self._takes_held_out
+
+    def for_evaluation(self: D) -> D:
+        """It takes the rows that `holdout` sets aside, and no others."""
+        other = self.model_copy()
+        other._takes_held_out = self.holdout is not None
+        return other
 
     @property
     def is_streamed(self) -> bool:
@@ -134,7 +150,8 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     def token_options(self) -> dict[str, Any]:
         """The options that can change the tokens. Defaults are left out, so a new key changes no old store's name."""
         other = {*LocationKeys.model_fields, *StreamingKeys.model_fields, *OrderKeys.model_fields, "preprocessing_fn"}
-        return self.model_dump(mode="json", exclude=other, exclude_defaults=True)
+        options = self.model_dump(mode="json", exclude=other, exclude_defaults=True)
+        return {**options, "takes_held_out": True} if self.takes_held_out else options
 
     @field_validator("encoding")
     @classmethod
@@ -178,6 +195,7 @@ class FinetuningConfig(DatasetConfig):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     chat_date: datetime.date = datetime.date(2024, 7, 26)
     decoder_only_format: bool = True
+    eos_token_id: int | None = Field(None, ge=0, exclude=True)  # Only checked against the tokenizer's.
 
     @field_validator("target_prompts", "target_responses", mode="before")
     @classmethod

@@ -83,7 +83,7 @@ def parse_sets(keys: EvaluationKeys, training: Mapping[str, Any]) -> list[SetCon
     for key, values in given.items():
         own = translate_stock_keys(as_dict(values, f"{WHERE}.{key}"), f"{WHERE}.{key}")
         shared = keys.model_dump(include=set(ScoringKeys.model_fields))
-        sets.append(SetConfig.parse({**_inherited(own, training), **shared, **own}, f"{WHERE}.{key}"))
+        sets.append(SetConfig.parse({**_inherited(own, training), **shared, **own}, f"{WHERE}.{key}").for_evaluation())
         if sets[-1].given("sources", "streams"):
             raise PadlessError(f"`{WHERE}.{key}` is one set. List several under `datasets`.")
     if not sets or len({each.name for each in sets}) < len(sets):

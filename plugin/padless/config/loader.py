@@ -1,5 +1,6 @@
 """The keys of a loader, and of the sources that it mixes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -100,8 +101,14 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
     dataset_values = translate_stock_keys(as_dict(keys.dataset, f"{where}.dataset"), f"{where}.dataset")
     for key in dataset_values.keys() & LoaderKeys.model_fields.keys() - {"seed"}:
         raise PadlessError(f"`{where}.dataset.{key}` belongs one level up, under `{where}`.")
+    dataset_values = with_listed_sources(dataset_values)
     dataset = kind.parse(dataset_values, f"{where}.dataset")
     sources = _parse_sources(kind, dataset_values, f"{where}.dataset.sources") if dataset.sources else []
+    if keys.evaluation:
+        dataset, sources = (
+            dataset.for_evaluation(),
+            [Source(each.keys, each.dataset.for_evaluation()) for each in sources],
+        )
     config = LoaderConfig(keys, dataset, sources or [Source(SourceKeys.parse({"name": "data"}, where), dataset)])
 
     streams = dataset.stream_keys(f"{where}.dataset") if dataset.is_streamed else {}
@@ -120,6 +127,14 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
     if keys.evaluation and any(stream.given("proportion", "repeat") for stream in streams.values()):
         notice("Evaluation scores no row twice, so a stream's `proportion` or `repeat` can only leave rows out.")
     return config
+
+
+def with_listed_sources(dataset: Mapping[str, Any]) -> dict[str, Any]:
+    """`sources` may be a mapping by name, in which a null takes a source out."""
+    if not isinstance(sources := dataset.get("sources"), Mapping):
+        return dict(dataset)
+    named = ((name, as_dict(keys, f"sources.{name}")) for name, keys in sources.items() if keys is not None)
+    return {**dataset, "sources": [{"name": str(name), **keys} for name, keys in named]}
 
 
 def _parse_sources(kind: type[DatasetConfig], dataset: dict[str, Any], where: str) -> list[Source]:

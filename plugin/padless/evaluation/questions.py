@@ -51,7 +51,9 @@ class QuestionReader:
                 try:
                     if isinstance(fields, BadRow):
                         raise fields
-                    question = self._fitted(self._encoder.preprocessing(copy.deepcopy(fields)))
+                    if (selected := self._encoder.selected(copy.deepcopy(fields), account)) is None:
+                        continue
+                    question = self._fitted(selected)
                     questions.append(question._replace(file=source.name, row=row, metadata=self._metadata(fields)))
                 except BadRow as fault:
                     self._encoder.refuse(fault, row, file, source.name, account)

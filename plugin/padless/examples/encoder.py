@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from padless.config.dataset import DatasetConfig
 from padless.examples.encoded import Account, Encoded
+from padless.examples.holdout import is_held_out
 from padless.examples.preprocessing import Preprocessing
 from padless.examples.tokenizer import Tokenizer
 from padless.sources.rows import Block, Fields, Input, Row
@@ -43,24 +44,35 @@ class Encoder(ABC):
             raise fault.at(name, row) from fault.__cause__
         account.note(file, row, "skipped", 0, str(fault))
 
+    def selected(self, fields: Fields, account: Account) -> Fields | None:
+        """The row after preprocessing, unless `holdout` or that leaves it out."""
+        if self.config.holdout and is_held_out(fields, self.config.holdout) != self.config.takes_held_out:
+            account.ledger["rows_of_other_side"] += 1
+            return None
+        if (processed := self.preprocessing(fields)) is None:
+            account.ledger["filtered_rows"] += 1
+        return processed
+
     def good_rows(
         self, rows: Iterable[Row], read: Callable[[Fields], T], file: int, name: str, account: Account
     ) -> Iterator[tuple[int, Fields, T]]:
         """Each row's number, its fields after preprocessing, and what `read` makes of them."""
 
-        def attempt(fields: Fields | BadRow) -> tuple[Fields, T] | BadRow:
+        def attempt(fields: Fields | BadRow) -> tuple[Fields, T] | BadRow | None:
             try:
                 if isinstance(fields, BadRow):
                     return fields
-                fields = self.preprocessing(fields)
-                return fields, read(fields)
+                selected = self.selected(fields, account)
+                return None if selected is None else (selected, read(selected))
             except BadRow as fault:
                 return fault
 
         rows = list(rows)
         for place, (row, fields) in enumerate(rows):
             account.ledger["rows"] += 1
-            if not isinstance(result := attempt(fields), BadRow):
+            if (result := attempt(fields)) is None:
+                continue
+            if not isinstance(result, BadRow):
                 yield row, *result
             elif self.config.on_bad_row == "skip":
                 self.refuse(result, row, file, name, account)

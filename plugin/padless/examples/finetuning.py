@@ -32,7 +32,7 @@ from padless.examples.example import (
 from padless.examples.schemas import Content, Labelled, Pair, SchemaReader, Turns
 from padless.examples.tokenizer import Tokenizer, check_text
 from padless.sources.rows import Fields, Row
-from padless.util.errors import BadRow
+from padless.util.errors import BadRow, notice
 from padless.util.ranges import bounds_of
 from padless.util.templates import field_of, text_of
 
@@ -64,6 +64,8 @@ class FinetuningEncoder(Encoder):
 
     def __init__(self, config: FinetuningConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
+        if config.eos_token_id not in (None, tokenizer.eos):
+            notice(f"`eos_token_id` has no effect in fine-tuning, as in Foundry. Responses end in {tokenizer.eos}.")
         self._template = ChatTemplate(
             config.chat_template, config.chat_template_kwargs, config.chat_date, tokenizer.original
         )
@@ -82,7 +84,9 @@ class FinetuningEncoder(Encoder):
         return ChatWriter(self._template, json.loads(variables), added, original.eos_token or "")
 
     def is_read_as_by_first_rules(self, fields: Fields) -> bool:
-        content = self.schemas.read(self.preprocessing(fields))
+        if (processed := self.preprocessing(fields)) is None:
+            return False
+        content = self.schemas.read(processed)
         return not (
             isinstance(content, Conversation)
             or any(self.schemas.unread_fields(fields, content))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import io
 import sys
 import sysconfig
 from collections.abc import Callable, Mapping
@@ -25,7 +26,8 @@ class Preprocessing:
         self._given = given
         self._function = _resolve(given)
 
-    def __call__(self, fields: Fields) -> Fields:
+    def __call__(self, fields: Fields) -> Fields | None:
+        """None leaves the row out."""
         if self._function is None:
             return fields
         try:
@@ -34,8 +36,10 @@ class Preprocessing:
             raise
         except Exception as error:
             raise BadRow(f"`preprocessing_fn` raised {error!r}. Make it handle this row.") from error
+        if result is None:
+            return None
         if not isinstance(result, Mapping):
-            raise BadRow(f"`preprocessing_fn` returned {type(result).__name__}. Make it return a mapping.")
+            raise BadRow(f"`preprocessing_fn` returned {type(result).__name__}. Make it return a mapping, or None.")
         return result if isinstance(result, dict) else dict(result)
 
     def own_digest(self) -> str:
@@ -52,9 +56,28 @@ class Preprocessing:
         if self._function is None or isinstance(self._given, Mapping):
             return self.own_digest()
         parts = [self.own_digest(), *sorted(_sources(_innermost(self._function)))]
-        with contextlib.suppress(Exception):  # It may hold something that cannot be pickled, such as an open file.
-            parts.append(cloudpickle.dumps(self._function).hex())
+        with contextlib.suppress(Exception), io.BytesIO() as output:
+            _DigestPickler(output).dump(self._function)
+            parts.append(output.getvalue().hex())
         return digest(parts)
+
+
+class _DigestPickler(cloudpickle.Pickler):
+    """Its output is only hashed. Sets are in order, and what cannot be pickled, such as a lock, stands as its type."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in (set, frozenset) and value:
+            return sorted(value, key=repr)
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented and not (isinstance(value, type) or inspect.isroutine(value)):
+            try:
+                self.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(self.proto))(value)
+            except Exception:  # Each type refuses in its own way.
+                return str, (type(value).__qualname__,)
+        return reduced
 
 
 def _resolve(given: Any) -> Callable[[Fields], Any] | None:

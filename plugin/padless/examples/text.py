@@ -49,6 +49,8 @@ class TextEncoder(Encoder):
 
     def blocks(self, source: Input) -> Iterator[Block]:
         if isinstance(source, TokenArray):
+            for key in self.config.given("holdout", "preprocessing_fn"):
+                raise PadlessError(f"`{key}` cannot apply to {source.name}, whose tokens are read in place. Remove it.")
             return source.document_blocks(self._boundary, self.tokenizer.size)
         return source.blocks()
 

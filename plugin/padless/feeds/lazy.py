@@ -99,7 +99,9 @@ class LazyFeed(Feed):
         )
         account = Account()
         places = np.arange(min(_ROWS_TO_TRY, len(self._order)))
-        if not any(self._read(places[at : at + 1], 0, account) for at in range(len(places))):
+        has_any = any(self._read(places[at : at + 1], 0, account) for at in range(len(places)))
+        left_out = account.ledger["rows_of_other_side"] + account.ledger["filtered_rows"]
+        if not has_any and (account.notes or not left_out or len(places) == len(self._order)):
             cause = f" One was {account.notes[0]['fate']}: {account.notes[0]['reason']}." if account.notes else ""
             raise PadlessError(
                 f"The first {len(places)} rows of {self._files[0][1].name} give nothing to train on.{cause}"
@@ -109,9 +111,12 @@ class LazyFeed(Feed):
         end = min(step + steps, self.steps_per_epoch) * self.global_batch_size
         return np.arange(step * self.global_batch_size, min(end, len(self._order)))
 
-    def _own_places(self, step: int, rank: int, world_size: int) -> np.ndarray:
+    def _places_by_rank(self, step: int, world_size: int) -> list[np.ndarray]:
         places = self._places(step)
-        return np.sort(np.array_split(places[np.argsort(places % self._order.lanes, kind="stable")], world_size)[rank])
+        return np.array_split(places[np.argsort(places % self._order.lanes, kind="stable")], world_size)
+
+    def _own_places(self, step: int, rank: int, world_size: int) -> np.ndarray:
+        return np.sort(self._places_by_rank(step, world_size)[rank])
 
     def _row_numbers(self, places: np.ndarray, epoch: int) -> np.ndarray:
         return self._order.at(places, epoch)
@@ -208,10 +213,11 @@ class LazyFeed(Feed):
         return nth, first[nth] + offset
 
     def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
-        owners = np.zeros(len(packs), np.int64)
-        for rank in range(1, world_size if len(packs) else 0):
-            owners[np.isin(packs, self._own_places(int(packs[0]) // self.global_batch_size, rank, world_size))] = rank
-        return owners
+        if not len(packs):
+            return np.zeros(0, np.int64)
+        by_rank = self._places_by_rank(int(packs[0]) // self.global_batch_size, world_size)
+        ranks = expand(np.array(list(map(len, by_rank))))[0]
+        return ranks[np.argsort(np.concatenate(by_rank))][packs % self.global_batch_size]
 
     def _own_fingerprint(self) -> dict[str, Any]:
         options = self.config.dataset.token_options()

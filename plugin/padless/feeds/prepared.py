@@ -62,7 +62,14 @@ class PreparedFeed(Feed):
         if not mix[0].weight:
             return [keys.repeat or 1 for keys in mix]
         tokens = [store.weighed_tokens for store in self._stores]
-        return passes_for_weights([keys.weight or 0 for keys in mix], tokens)
+        passes = passes_for_weights([keys.weight or 0 for keys in mix], tokens)
+        for keys, count, store in zip(mix, passes, self._stores, strict=True):
+            if count * len(store) < 0.5:
+                raise PadlessError(
+                    f"The `weight` of the source `{keys.name}` is too small to draw a row in an epoch. Raise it, or "
+                    "remove the source."
+                )
+        return passes
 
     def _groups(self) -> Groups:
         if any(isinstance(store.inputs[0], TokenArray) for store in self._stores):

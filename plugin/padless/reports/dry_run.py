@@ -68,7 +68,14 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
         "sources": _sources(feed, stores, sequences, tokens, trained),
         **{
             key: sum(store.ledger[key] for store in stores)
-            for key in ("truncated_rows", "dropped_rows", "skipped_rows", "flagged_rows")
+            for key in (
+                "truncated_rows",
+                "dropped_rows",
+                "skipped_rows",
+                "flagged_rows",
+                "filtered_rows",
+                "rows_of_other_side",
+            )
         },
         "listed_rows": list(itertools.islice(notes, most_listed)),
         "warnings": warnings,

@@ -1,5 +1,6 @@
 """Files at object-store and https addresses."""
 
+import filecmp
 import time
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
@@ -36,13 +37,19 @@ def download(address: str, cache: Path) -> Path:
     path = cache / "downloads" / digest(address) / (PurePosixPath(urlsplit(address).path).name or "data")
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.parent / ".lock"):
-        if not path.exists() or path.stat().st_ctime < asked:
+        fetched = path.parent / ".fetched"
+        if not (path.exists() and fetched.exists()) or fetched.stat().st_ctime < asked:
             draft = path.parent / ".draft"
             try:
                 _fetch(address, draft)
             except Exception as error:  # Each cloud client has errors of its own.
                 raise PadlessError(f"Cannot fetch {address}: {error}. Check the address and credentials.") from error
-            draft.replace(path)
+            # A run may be reading the old copy, and takes a new time on it for a change.
+            if path.exists() and filecmp.cmp(draft, path, shallow=False):
+                draft.unlink()
+            else:
+                draft.replace(path)
+            fetched.touch()
     return path
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import codecs
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,13 +14,16 @@ from padless.sources.files import DataFile
 from padless.sources.json_rows import parse_json_row
 from padless.sources.lines import BLANK, parse_text
 from padless.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Input, Row, attempt
-from padless.util.disk import digest, digest_files, make_once, map_array, stamp
+from padless.sources.slices import Sliced
+from padless.util.checked import CheckedArray, sums_of, write_sums
+from padless.util.disk import digest, digest_files, explain_cache_errors, make_once, map_array, stamp
 from padless.util.errors import BadRow, PadlessError
 from padless.util.ranges import bounds_of, find_in_runs
 
 _VERSION = 1
 _LINE = np.dtype([("start", "<i8"), ("end", "<i8"), ("row", "<i8")])
 _BLOCK = 1 << 22
+_OPEN_INDEXES = 64  # Each holds up to two file descriptors.
 _IS_BLANK = np.isin(np.arange(256), list(BLANK.encode()))
 _LF, _CR = 10, 13
 
@@ -28,26 +32,44 @@ class LineIndex:
     """The rows of some files, numbered from 0 through them all."""
 
     def __init__(self, inputs: Sequence[Input], cache: Path) -> None:
-        self.inputs = [_indexable(each) for each in inputs]
-        digests = [digest_files(file.paths, cache) for file in self.inputs]
-        self.digest = digest(digests)
-        self._lines = [_open_index(file, name, cache) for file, name in zip(self.inputs, digests, strict=True)]
-        self._stamps = [stamp(file.path.stat()) for file in self.inputs]
-        self._bounds = bounds_of([len(lines) for lines in self._lines])
+        self.inputs = list(inputs)
+        self._files = [_indexable(each.whole if isinstance(each, Sliced) else each) for each in inputs]
+        self._stamps = [stamp(file.path.stat()) for file in self._files]
+        digests = [digest_files(file.paths, cache) for file in self._files]
+        self.digest = digest([*digests, *([each.first, each.last] for each in inputs if isinstance(each, Sliced))])
+        self._indexes = [_make_index(file, name, cache) for file, name in zip(self._files, digests, strict=True)]
+        self._lines = functools.lru_cache(_OPEN_INDEXES)(self._open_index)
+        self._taken = [
+            self._lines_between(file, each.first, each.last)
+            if isinstance(each, Sliced)
+            else range(len(self._lines(file)))
+            for file, each in enumerate(inputs)
+        ]
+        self._bounds = bounds_of(list(map(len, self._taken)))
         if not len(self):
             raise PadlessError(f"{self.inputs[0].name} has no rows.")
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
+    def _open_index(self, file: int) -> CheckedArray:
+        path = self._indexes[file]
+        return CheckedArray(path, _LINE, "Delete both to index the file again.", has_sums=sums_of(path).exists())
+
+    def _lines_between(self, file: int, first_row: int, last_row: int) -> range:
+        lines = self._lines(file)
+        every, row_of = range(len(lines)), lambda line: lines[line]["row"]
+        return range(bisect.bisect_left(every, first_row, key=row_of), bisect.bisect_right(every, last_row, key=row_of))
+
     def numbers_of(self, file: int, first_row: int, last_row: int) -> range:
-        rows, before = self._lines[file]["row"], int(self._bounds[file])
-        return range(before + bisect.bisect_left(rows, first_row), before + bisect.bisect_right(rows, last_row))
+        wanted, taken = self._lines_between(file, first_row, last_row), self._taken[file]
+        shift = int(self._bounds[file]) - taken.start
+        return range(max(wanted.start, taken.start) + shift, min(wanted.stop, taken.stop) + shift)
 
     def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         files, rows = find_in_runs(self._bounds, numbers)
         for file in np.unique(files).tolist():
-            rows[files == file] = self._lines[file]["row"][rows[files == file]]
+            rows[files == file] = self._lines(file)[rows[files == file] + self._taken[file].start]["row"]
         return files, rows
 
     def fetch(self, numbers: np.ndarray) -> list[tuple[int, Row]]:
@@ -61,8 +83,8 @@ class LineIndex:
         """Local files need no notice."""
 
     def _read(self, index: int, place: int) -> Row:
-        file = self.inputs[index]
-        start, end, row = self._lines[index][place].tolist()
+        file = self._files[index]
+        start, end, row = self._lines(index)[self._taken[index][place]].tolist()
         if end - start > 4 * MAX_ROW_CHARACTERS:
             return row, BadRow(TOO_LARGE)
         with file.path.open("rb", buffering=0) as stream:
@@ -86,9 +108,13 @@ def _indexable(file: Input) -> DataFile:
     return file
 
 
-def _open_index(file: DataFile, content: str, cache: Path) -> np.ndarray:
+def _make_index(file: DataFile, content: str, cache: Path) -> Path:
     path = cache / "lines" / f"{content}.v{_VERSION}"
-    return map_array(make_once(path, cache, lambda output: output.writelines(each.data for each in _scan(file))), _LINE)
+    if not path.exists():
+        make_once(path, cache, lambda output: output.writelines(each.data for each in _scan(file)))
+        with explain_cache_errors(cache):
+            write_sums(path)
+    return path
 
 
 def _scan(file: DataFile) -> Iterator[np.ndarray]:

@@ -15,6 +15,7 @@ from padless.sources.downloads import download, download_split, is_address
 from padless.sources.files import FORMATS, DataFile, format_of
 from padless.sources.mds import MdsFolder, is_mds_folder
 from padless.sources.rows import Input
+from padless.sources.slices import parse_split, take_slice
 from padless.sources.token_arrays import TokenArray, sidecar_of
 from padless.util.errors import PadlessError, notice, suggest
 
@@ -22,11 +23,15 @@ FILE_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
 
 # Arguments of `load_dataset` that do not change the rows of local files.
 _HARMLESS_KWARGS = {"cache_dir", "keep_in_memory", "num_proc", "token", "trust_remote_code", "download_mode"}
+_SPLIT_WORDS = (("validation", "valid", "val", "dev"), ("test", "testing", "eval", "evaluation"))
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e)(\.md|\.txt)?$", re.IGNORECASE)
 
 
 def locate(location: Location) -> list[Input]:
-    inputs = _from_hf_name(location.hf_name, location) if location.hf_name else _from_paths(location.path, location)
+    if location.hf_name and not is_address(location.hf_name):
+        inputs = _from_hf_name(location.hf_name, location)
+    else:
+        inputs = _from_split(location)
     seen = set()
     for each in inputs:
         real = os.path.realpath(each.name)
@@ -34,6 +39,29 @@ def locate(location: Location) -> list[Input]:
             raise PadlessError(f"{each.name} is named twice. To train on it twice, use `sources` with `repeat`.")
         seen.add(real)
     return inputs
+
+
+def _from_split(location: Location) -> list[Input]:
+    split = location.split or ("train" if location.hf_name else None)
+    name, bounds = parse_split(split) if split else (None, None)
+    given = location.hf_name or location.path
+    inputs = _from_paths(given, dataclasses.replace(location, split=name))
+    paths = (Path(each).expanduser() for each in (given if isinstance(given, list) else [str(given)]))
+    has_chosen = any(each.is_dir() and str(each) not in {own.name for own in inputs} for each in paths)
+    # Files that are named one by one are the split `train`, as in `datasets`.
+    if name not in (None, "train") and not (
+        has_chosen or any(_may_be_of_split(each.name, str(name)) for each in inputs)
+    ):
+        raise PadlessError(
+            f"`split: {split}` names nothing in {inputs[0].name}. Remove it, or name that split's files."
+        )
+    return take_slice(inputs, bounds, str(split), location.cache) if bounds else inputs
+
+
+def _may_be_of_split(file: str, split: str) -> bool:
+    words = next((each for each in _SPLIT_WORDS if split in each), (split,))
+    patterns = (rf"(?<![a-z]){re.escape(word)}(?![a-z])[^/]*$|(^|/){re.escape(word)}/[^/]*$" for word in words)
+    return any(re.search(each, file, re.IGNORECASE) for each in patterns)
 
 
 def _from_paths(paths: Any, location: Location) -> list[Input]:
@@ -74,7 +102,7 @@ def _file(name: str, path: Path, location: Location) -> Input:
 
 def _from_folder(folder: Path, location: Location) -> list[Input]:
     if (folder / "dataset_dict.json").exists():
-        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        splits = _entry_of(folder / "dataset_dict.json", "splits")
         if location.split not in splits:
             raise PadlessError(f"Set `split` to one of the splits in {folder}. {suggest(location.split, splits)}")
     if location.split and (folder / location.split).is_dir():
@@ -82,14 +110,19 @@ def _from_folder(folder: Path, location: Location) -> list[Input]:
     if is_mds_folder(folder):
         return [MdsFolder(None, str(folder), is_hashed=True)]
     if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
-        files = [
-            folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]
-        ]
+        files = [folder / entry["filename"] for entry in _entry_of(folder / "state.json", "_data_files")]
     else:
         files = _files_of_split(folder, location.split) if location.split else _data_files_in(folder, location)
     if not files:
         raise PadlessError(f"{folder} holds no data file. Set `format`, or use one of {', '.join(FORMATS)}.")
     return [_file(str(file), file, location) for file in files]
+
+
+def _entry_of(manifest: Path, key: str) -> Any:
+    try:
+        return json.loads(manifest.read_bytes())[key]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise PadlessError(f"{manifest} is damaged: {error!r}. Save the data set again.") from None
 
 
 def _data_files_in(folder: Path, location: Location) -> list[Path]:
@@ -128,8 +161,6 @@ def _from_hf_name(name: str, location: Location) -> list[Input]:
     """Local files go to our own readers, which keep line numbers and infer no types."""
     split, kwargs = location.split or "train", location.hf_kwargs
     location = dataclasses.replace(location, split=split)
-    if is_address(name):
-        return _from_path(name, location)
     is_local = name in FILE_BUILDERS or (os.path.exists(name) and not _describes_itself(Path(name)))
     if is_local and re.fullmatch(r"[\w.-]+", split) and kwargs.keys() <= {*_HARMLESS_KWARGS, "data_files", "data_dir"}:
         base = os.path.join("" if name in FILE_BUILDERS else name, kwargs.get("data_dir") or "")

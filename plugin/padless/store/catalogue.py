@@ -22,10 +22,10 @@ class Catalogue:
         """The source and the record of each."""
         sources, own = find_in_runs(self.bounds, numbers)
         if len(self._stores) == 1:
-            return sources, self._stores[0].records.take(own)
+            return sources, self._stores[0].records_of(own)
         records = np.empty(len(numbers), RECORD)
         for source in np.unique(sources).tolist():
-            records[sources == source] = self._stores[source].records.take(own[sources == source])
+            records[sources == source] = self._stores[source].records_of(own[sources == source])
         return sources, records
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:
@@ -42,7 +42,8 @@ class Catalogue:
     def tokens(self, numbers: np.ndarray) -> list[np.ndarray]:
         """Of stores that hold their own. It is quicker than `sequences`."""
         sources, records = self.records(numbers)
-        arrays, starts = [store.tokens for store in self._stores], records["offset"]
+        arrays = [store.tokens_for(records[sources == source]) for source, store in enumerate(self._stores)]
+        starts = records["offset"]
         spans = zip(sources.tolist(), starts.tolist(), (starts + records["length"]).tolist(), strict=True)
         return [arrays[source][start:end] for source, start, end in spans]
 

@@ -4,9 +4,11 @@ import itertools
 import json
 import multiprocessing
 import os
+import shutil
 import threading
+import zipfile
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -20,7 +22,7 @@ from tqdm import tqdm
 from padless.examples.encoded import Account, Encoded, join
 from padless.examples.encoder import Encoder
 from padless.sources.rows import Block, Input
-from padless.util.disk import atomic_write
+from padless.util.disk import atomic_write, check_unchanged
 from padless.util.errors import PadlessError
 
 # Chunks start small, so that a small file keeps every core busy, and grow, so that a large one makes few files.
@@ -45,6 +47,11 @@ class Job:
     inputs: Sequence[Input]
     encoder: Encoder
     keeps_tokens: bool
+    stamps: Sequence[dict[Path, tuple[int, int]]]  # For each input, of its files as they were when they were hashed.
+
+    def check_unchanged(self, files: Iterable[int]) -> None:
+        for path, before in (each for file in files for each in self.stamps[file].items()):
+            check_unchanged(path, before)
 
     @property
     def workshop(self) -> Path:
@@ -83,7 +90,9 @@ class Job:
         try:
             with FileLock(f"{self.chunk_file(chunk.number)}.lock", timeout=0):
                 if not self.has(chunk.number):
-                    self._write(chunk.number, join(list(self._parts(chunk))))
+                    encoded = join(list(self._parts(chunk)))
+                    self.check_unchanged({file for file, _ in chunk.blocks})  # Other rows must never be saved.
+                    self._write(chunk.number, encoded)
         except Timeout:
             return False
         return True
@@ -104,6 +113,16 @@ class Job:
             np.savez(output, **arrays)
 
     def read(self, number: int) -> Encoded:
+        try:
+            return self._read(number)
+        except (FileNotFoundError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+            raise self.abandon(self.chunk_file(number)) from error
+
+    def abandon(self, damaged: Path) -> PadlessError:
+        shutil.rmtree(self.workshop, ignore_errors=True)
+        return PadlessError(f"{damaged} is missing or damaged, so the unfinished store was deleted. Run again.")
+
+    def _read(self, number: int) -> Encoded:
         with np.load(self.chunk_file(number)) as arrays:
             ledger, notes = json.loads(arrays["account"].tobytes())
             tables = {name: arrays[name] for name in ("forks", "weights") if name in arrays}

@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from padless.util.checked import CheckedArray
 from padless.util.ranges import bounds_of
 
 _BLOCK = 1 << 20
@@ -13,7 +14,7 @@ _BLOCK = 1 << 20
 @dataclass(frozen=True)
 class Lengths:
     histogram: np.ndarray  # How many sequences have each length.
-    by_length: np.ndarray  # Sequence numbers, shortest first.
+    by_length: np.ndarray | CheckedArray  # Sequence numbers, shortest first.
     weights: np.ndarray  # The tokens of each sequence that count toward its source's share of a mix.
 
     def __len__(self) -> int:

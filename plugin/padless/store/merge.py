@@ -15,6 +15,7 @@ from padless.examples.encoded import RECORD
 from padless.store.chunks import Job
 from padless.store.lengths import count_lengths, write_by_length
 from padless.store.reader import BY_LENGTH, FORKS, MANIFEST, MASK, NOTES, RECORDS, STORE_VERSION, TOKENS, WEIGHTS
+from padless.util.checked import write_sums
 from padless.util.disk import digest, digest_file, map_array, write_json
 from padless.util.errors import PadlessError
 
@@ -26,7 +27,7 @@ def merge(job: Job, outside_digest: str | None) -> None:
     """`outside_digest` stands for the tokens where the store does not hold them."""
     draft = job.workshop / "store"
     draft.mkdir(exist_ok=True)
-    ledger = _append_chunks(job, draft, json.loads(job.count_file.read_bytes()))
+    ledger = _append_chunks(job, draft, _read_json(job, job.count_file))
     if not ledger["trained"]:
         raise _nothing_to_train(job, draft, ledger)
     lengths = map_array(draft / RECORDS, RECORD)["length"]
@@ -46,7 +47,9 @@ def merge(job: Job, outside_digest: str | None) -> None:
         "bytes": {name: (draft / name).stat().st_size for name in (*_APPENDED, BY_LENGTH)},
         "made_from": [source.name for source in job.inputs[:10]],
     }
-    write_json(draft / MANIFEST, manifest)
+    for name in (*_APPENDED, BY_LENGTH):
+        write_sums(draft / name)
+    write_json(draft / MANIFEST, {**manifest, "sum": digest(manifest)})
     draft.rename(job.folder)
     shutil.rmtree(job.workshop, ignore_errors=True)
 
@@ -56,12 +59,14 @@ def _append_chunks(job: Job, draft: Path, count: int) -> Counter[str]:
     saved = job.workshop / "merged.json"
     progress: dict[str, Any] = {"chunks": 0, "ledger": {}, "bytes": dict.fromkeys(_APPENDED, 0)}
     if saved.exists():
-        progress = json.loads(saved.read_bytes())
+        progress = _read_json(job, saved)
     ledger = Counter[str](progress["ledger"])
     token_bytes = np.dtype(job.encoder.tokenizer.dtype).itemsize
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((draft / name).open("ab")) for name in _APPENDED}
         for name, file in files.items():
+            if file.tell() < progress["bytes"].get(name, 0):  # Truncating would fill it up with zeros.
+                raise job.abandon(draft / name)
             file.seek(file.truncate(progress["bytes"].get(name, 0)))
         for number in range(progress["chunks"], count):
             chunk = job.read(number)
@@ -89,8 +94,18 @@ def _append_chunks(job: Job, draft: Path, count: int) -> Counter[str]:
                 merged, progress = progress["chunks"], {"chunks": number + 1, "ledger": ledger, "bytes": sizes}
                 write_json(saved, progress)
                 for old in range(merged, number + 1):
-                    job.chunk_file(old).unlink()
+                    job.chunk_file(old).unlink(missing_ok=True)
+    for name, size in progress["bytes"].items():
+        if not (draft / name).exists() or (draft / name).stat().st_size != size:
+            raise job.abandon(draft / name)
     return ledger
+
+
+def _read_json(job: Job, path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise job.abandon(path) from error
 
 
 def _digest_lengths(lengths: np.ndarray) -> str:

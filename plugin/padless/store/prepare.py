@@ -28,8 +28,7 @@ class Preparation:
         if 0 < len(arrays) < len(inputs):
             raise PadlessError(f"{arrays[0].name} holds tokens, and other files text. Make them two `sources`.")
         self._cache = encoder.config.cache
-        self._paths = [path for source in inputs for path in source.paths]
-        self._stamps = [stamp(path.stat()) for path in self._paths]
+        stamps = [{path: stamp(path.stat()) for path in source.paths} for source in inputs]
         content = digest([[source.identity, digest_files(source.paths, self._cache)] for source in inputs])
         self._outside_digest = None if keeps_tokens and not arrays else content
         key = [
@@ -43,9 +42,9 @@ class Preparation:
             self._cache / "stores" / digest([[_NAMING_VERSION, rules, type(encoder).__name__, keeps_tokens], *key])
             for rules in (encoder.rules_version, 1)
         )
-        self._job = Job(current, inputs, encoder, keeps_tokens)
+        self._job = Job(current, inputs, encoder, keeps_tokens, stamps)
         if first != current and first.exists() and not current.exists() and self._is_still_right(first):
-            self._job = Job(first, inputs, encoder, keeps_tokens)
+            self._job = Job(first, inputs, encoder, keeps_tokens, stamps)
 
     def _is_still_right(self, folder: Path) -> bool:
         """Of a store made by the first rules. The rows are read once, without tokenising, and the answer is kept."""
@@ -84,10 +83,7 @@ class Preparation:
             if self.is_done():
                 shutil.rmtree(job.workshop, ignore_errors=True)
                 return
-            for path, before in zip(self._paths, self._stamps, strict=True):
-                if stamp(path.stat()) != before:
-                    shutil.rmtree(job.workshop, ignore_errors=True)
-                    raise PadlessError(f"{path} changed while it was being read. Run again when it is complete.")
+            job.check_unchanged(range(len(job.inputs)))
             if not job.count_file.exists():
                 write_json(job.count_file, count)
             merge(job, self._outside_digest)

@@ -65,6 +65,11 @@ def stamp(stat: os.stat_result) -> tuple[int, int]:
     return stat.st_size, stat.st_mtime_ns
 
 
+def check_unchanged(path: Path, before: tuple[int, int]) -> None:
+    if not path.exists() or stamp(path.stat()) != before:
+        raise PadlessError(f"{path} changed while it was being read. Restore it, or run again when it is complete.")
+
+
 def map_array(path: Path, dtype: Any) -> np.ndarray:
     """A file as a read-only array, in pages that all processes share."""
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)

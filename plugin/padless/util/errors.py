@@ -30,7 +30,7 @@ def notice(message: str, subject: str | None = None) -> None:
     """Warn once a process: of this message, or of any with this `subject`."""
     if not has_noticed(subject or message):
         _noticed.add(subject or message)
-        log.warning("padless: %s", message)
+        log.warning("%s" if log.hasHandlers() else "padless: %s", message)  # A handler names the logger itself.
 
 
 def has_noticed(subject: str) -> bool:

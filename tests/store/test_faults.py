@@ -1,0 +1,125 @@
+"""Files that change or are damaged while a store is made or read."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import loader, one_epoch, pairs, write_rows
+from padless import PadlessError
+from padless.store import merge, prepare, reader
+from padless.util import checked
+
+
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
+def test_a_file_that_is_edited_during_an_interrupted_prepare_and_restored_poisons_nothing(numbers, monkeypatch):
+    dataset, encode_all = {"path": write_rows("a.jsonl", pairs(8))}, prepare.encode_all
+    expected = one_epoch(loader(numbers, {**dataset, "cache_dir": "other"}))
+
+    def edit_and_stop(job):
+        write_rows("a.jsonl", pairs(9, seed=1))
+        encode_all(job)
+        interrupt()
+
+    with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, PadlessError)):
+        patch.setattr(prepare, "encode_all", edit_and_stop)
+        loader(numbers, dataset)
+    write_rows("a.jsonl", pairs(8))
+    assert one_epoch(loader(numbers, dataset)) == expected
+
+
+@pytest.mark.parametrize(
+    ("stop_at", "pattern"), [("count_lengths", "*/store/tokens.bin"), ("_append_chunks", "*/0.npz")]
+)
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 9)])
+def test_damage_to_an_unfinished_store_is_named_and_then_mended(numbers, monkeypatch, stop_at, pattern, damage):
+    dataset = {"path": write_rows("a.jsonl", pairs(8))}
+    expected = one_epoch(loader(numbers, {**dataset, "cache_dir": "other"}))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(merge, stop_at, interrupt)
+        loader(numbers, dataset)
+    damage(file := next(Path("cache/stores").glob(pattern)))
+    with pytest.raises(PadlessError, match=f"{file.name}.*Run again"):
+        loader(numbers, dataset)
+    assert one_epoch(loader(numbers, dataset)) == expected
+
+
+@pytest.mark.parametrize("size", [4, 400])
+def test_a_token_array_that_is_written_again_during_a_run_is_refused(numbers, size):
+    np.save("a.npy", np.arange(3, 403))
+    batches = iter(loader(numbers, {"path": "a.npy"}, 1, kind="text").dataloader)
+    next(batches)
+    np.save("a.npy", np.full(size, 7))
+    os.utime("a.npy", (1, 1))
+    with pytest.raises(PadlessError, match=r"a\.npy changed"):
+        next(batches)
+
+
+DIGEST = """
+import json, threading
+from padless.examples.preprocessing import Preprocessing
+
+def make(words, limit):
+    lock = threading.Lock()
+    return Preprocessing(lambda row: row if lock and row["a"] in words and limit else None).full_digest()
+
+def plain(words):
+    return Preprocessing(lambda row: row if row["a"] in words else None).full_digest()
+
+print(json.dumps([plain(set("abcdefgh")), make(set("abcdefgh"), 1), make(set("abcdefgh"), 2)]))
+"""
+
+
+def test_a_functions_digest_is_the_same_in_every_process_and_sees_past_what_cannot_be_pickled():
+    Path("digest.py").write_text(DIGEST)
+    first, second = (
+        json.loads(subprocess.check_output([sys.executable, "digest.py"], env={**os.environ, "PYTHONHASHSEED": seed}))
+        for seed in "12"
+    )
+    assert first == second
+    assert len(set(first)) == 3
+
+
+@pytest.mark.parametrize("keys", [{}, {"packing": True, "shuffle": True}, {"lazy": True}])
+@given(st.data())
+def test_damage_to_any_file_of_the_cache_gives_the_right_batches_or_names_the_file(numbers, monkeypatch, keys, data):
+    monkeypatch.setattr(checked, "_BLOCK", 64)
+    monkeypatch.setattr(reader, "_CHECKED_AT_ONCE", data.draw(st.sampled_from([0, 1 << 24])))
+    shutil.rmtree("cache", ignore_errors=True)
+    dataset = {"path": write_rows("a.jsonl", pairs(20)), **keys}
+    expected = [one_epoch(loader(numbers, dataset), key) for key in ("input_ids", "labels")]
+    file = data.draw(
+        st.sampled_from(sorted(each for each in Path("cache").rglob("*.*") if each.stat().st_size and each.is_file()))
+    )
+    content = bytearray(file.read_bytes())
+    place, damage = data.draw(st.integers(0, len(content) - 1)), data.draw(st.sampled_from(["flip", "cut", "delete"]))
+    content[place] ^= 1 << data.draw(st.integers(0, 7))
+    file.unlink()
+    if damage != "delete":
+        file.write_bytes(content if damage == "flip" else content[:place])
+    try:
+        found = [one_epoch(loader(numbers, dataset), key) for key in ("input_ids", "labels")]
+    except PadlessError as error:
+        assert file.name in str(error) or "later padless" in str(error)
+    else:
+        assert found == expected
+
+
+def test_lazy_data_holds_few_descriptors(numbers):
+    Path("many").mkdir()
+    for number, row in enumerate(pairs(300)):
+        write_rows(f"many/{number}.jsonl", [row])
+    before = len(os.listdir("/proc/self/fd"))
+    spec = loader(numbers, {"path": "many", "lazy": True})
+    assert len(one_epoch(spec)) == 300
+    assert len(os.listdir("/proc/self/fd")) - before < 150
