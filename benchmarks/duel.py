@@ -22,13 +22,7 @@ def duel(options: Namespace, commands: list[list[str]], steps: list[int]) -> lis
     found: list[list[Step]] = [[] for _ in commands]
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((options.output / "contenders.log").open("a"))
-        processes = [
-            subprocess.Popen(each, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
-            for each in commands
-        ]
-        for process in processes:
-            stack.enter_context(process)
-            stack.callback(process.kill)
+        processes = []
 
         def hear(process: Any) -> str:
             for line in process.stdout:
@@ -36,7 +30,10 @@ def duel(options: Namespace, commands: list[list[str]], steps: list[int]) -> lis
                     return line[1:]
             raise SystemExit(f"A contender stopped, perhaps for memory. See {log.name}.")
 
-        for process in processes:
+        for command in commands:  # One after the other, since a reference pass is timed.
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
             hear(process)
         for step in range(1 + max(steps)):
             turns = [turn for turn, count in enumerate(steps) if step <= count]

@@ -33,13 +33,15 @@ def pairs(options: Namespace) -> Iterator[Result]:
     ours = foundry(
         options, {"path": path}, {"name": "padless_dpo"}, loader="padless_preference", optimizer=optimizer, **keys
     )
-    theirs = [
-        trl(options, path, batch_size=_PAIRS, learning_rate=_LEARNING_RATE, caches_reference=each)
-        for each in (False, True)
-    ]
-    own, live, cached = duel(options, [ours, *theirs], [options.steps] * 3)
-    counted = [{**step, "seconds": step["seconds"] + step["reference_seconds"] / (options.steps + 1)} for step in own]
+    theirs = trl(options, path, batch_size=_PAIRS, learning_rate=_LEARNING_RATE, has_pairs=True)
+    own, other = duel(options, [ours, theirs], [options.steps] * 2)
+    counted = (
+        [{**step, "seconds": step["seconds"] + step["reference_seconds"] / (options.steps + 1)} for step in steps]
+        for steps in (own, other)
+    )
     name = f"DPO on OpenAssistant's pairs of up to {options.max_seq_len:,} tokens"
-    yield speed_up(f"{name}, with the reference pass", "TRL", counted, live)
-    yield speed_up(f"{name}, references cached", "TRL", own, cached)
-    yield memory_ratio("Peak memory, DPO", "TRL", own[-1]["memory"], live[-1]["memory"])
+    yield speed_up(f"{name}, with the reference pass", "TRL", *counted)
+    yield speed_up(f"{name}, references cached", "TRL", own, other)
+    yield memory_ratio("Peak memory, DPO", "TRL", own[-1]["memory"], other[-1]["memory"])
+    gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(own, other, strict=True))
+    yield Result("Largest difference of a DPO step's loss", "TRL", gap * 1e6, "millionths")

@@ -16,6 +16,8 @@ TURNS = Turns()
 
 
 class TakeTurns(TrainerCallback):
+    reference_seconds = 0.0
+
     def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
         TURNS.count_tokens_of(model)
 
@@ -24,7 +26,7 @@ class TakeTurns(TrainerCallback):
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "loss" in logs:
-            TURNS.end_step(float(logs["loss"]))
+            TURNS.end_step(float(logs["loss"]), reference_seconds=self.reference_seconds)
 
 
 class OnGivenTokens(DPOTrainer):
@@ -55,10 +57,11 @@ keys = {
     "disable_tqdm": True,
 }
 parts = {"processing_class": AutoTokenizer.from_pretrained(settings["model"]), "callbacks": [TakeTurns()]}
-if "caches_reference" in settings:
-    is_cached = settings["caches_reference"]
-    config = DPOConfig(precompute_ref_log_probs=is_cached, **keys)
-    OnGivenTokens(load(), None if is_cached else load(), config, train_dataset=Dataset.from_list(rows), **parts).train()
+if settings.get("has_pairs"):
+    model, config, start = load(), DPOConfig(precompute_ref_log_probs=True, **keys), TURNS.now()
+    trainer = OnGivenTokens(model, args=config, train_dataset=Dataset.from_list(rows), **parts)
+    TakeTurns.reference_seconds = TURNS.now() - start
+    trainer.train()
 else:
     rows = [{"prompt": row["prompt"], "completion": row["response"]} for row in rows]
     SFTTrainer(load(), SFTConfig(padding_free=True, **keys), train_dataset=Dataset.from_list(rows), **parts).train()

@@ -26,9 +26,9 @@ def _rows(feed: Feed) -> Iterator[_Row]:
     for (_, file, row), own in itertools.groupby(items, lambda item: (item.source, item.input.name, item.row)):
         example, prompt = xxhash.xxh3_128(), None
         for tokens, trained in ((item.sequence.tokens.astype(np.int64), item.sequence.trained()) for item in own):
-            example.update(tokens)
+            example.update(tokens.data)
             if has_prompts and (start := int(trained.argmax())) > 1:
-                prompt = xxhash.xxh3_128_digest(tokens[:start])
+                prompt = xxhash.xxh3_128_digest(tokens[:start].data)
         yield _Row(example.digest(), prompt, file, row)
 
 

@@ -58,7 +58,7 @@ class LineIndex:
 
     def _lines_between(self, file: int, first_row: int, last_row: int) -> range:
         lines = self._lines(file)
-        every, row_of = range(len(lines)), lambda line: lines[line]["row"]
+        every, row_of = range(len(lines)), lambda line: int(lines[line]["row"])
         return range(bisect.bisect_left(every, first_row, key=row_of), bisect.bisect_right(every, last_row, key=row_of))
 
     def numbers_of(self, file: int, first_row: int, last_row: int) -> range:

@@ -18,7 +18,7 @@ def sums_of(path: Path) -> Path:
 
 
 def _sums(data: np.ndarray, blocks: Any) -> np.ndarray:
-    return np.fromiter((xxhash.xxh3_64_intdigest(data[at * _BLOCK : (at + 1) * _BLOCK]) for at in blocks), "<u8")
+    return np.fromiter((xxhash.xxh3_64_intdigest(data[at * _BLOCK : (at + 1) * _BLOCK].data) for at in blocks), "<u8")
 
 
 def write_sums(path: Path) -> None:
