@@ -131,3 +131,15 @@ def test_overlap_lists_repeated_and_leaked_rows_and_plan_warns(tiny):
     ]
     assert "b.jsonl, row 3 has the prompt of a.jsonl, row 6" in command("overlap", path)[1]
     assert any("`padless overlap`" in each for each in ask("plan", path)["warnings"])
+
+
+def test_an_override_follows_an_interpolation_as_under_foundry(tiny):
+    config = run_config(tiny, {"path": write_rows("a.jsonl", ROWS)}, eval_loader="${train_loader}")
+    override = f"eval_loader.dataset.path={write_rows('b.jsonl', ROWS[:3])}"
+    assert [ask("plan", save_yaml(config), override, "--loader", role)["rows"] for role in ("train", "eval")] == [20, 3]
+
+
+def test_streamed_rows_beyond_max_seq_len_are_announced_with_both_sizes_of_a_step(numbers, caplog):
+    rows = [{"tokens": np.arange(3, 259)}] * 4
+    loader(numbers, {"local": write_mds("mds", rows, {"tokens": "ndarray:int64"})}, kind="text")
+    assert "has 1,024, where Foundry cuts each to `max_seq_len` and has 256" in caplog.text

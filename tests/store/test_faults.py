@@ -1,5 +1,6 @@
 """Files that change or are damaged while a store is made or read."""
 
+import errno
 import json
 import os
 import shutil
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from helpers import loader, one_epoch, pairs, write_rows
 from padless import PadlessError
 from padless.store import merge, prepare, reader
-from padless.util import checked
+from padless.util import checked, disk
 
 
 def interrupt(*arguments):
@@ -123,3 +124,21 @@ def test_lazy_data_holds_few_descriptors(numbers):
     spec = loader(numbers, {"path": "many", "lazy": True})
     assert len(one_epoch(spec)) == 300
     assert len(os.listdir("/proc/self/fd")) - before < 150
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_prepared_cache_that_cannot_be_written_to_serves_a_copy_of_the_file(numbers, monkeypatch, lazy):
+    def read_only(*arguments):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    dataset = {"path": write_rows("a.jsonl", pairs(8)), "split": "train[:6]", "lazy": lazy}
+    expected = one_epoch(loader(numbers, dataset))
+    shutil.rmtree("cache/slices")
+    for name, value in {
+        "_WORTH_REMEMBERING": 0,
+        "_SETTLED_NS": 0,
+        "atomic_write": read_only,
+        "FileLock": read_only,
+    }.items():
+        monkeypatch.setattr(disk, name, value)
+    assert one_epoch(loader(numbers, {**dataset, "path": shutil.copy("a.jsonl", "b.jsonl")})) == expected

@@ -1,6 +1,7 @@
 """A training YAML, read as Foundry reads it but without Foundry."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -20,6 +21,14 @@ from padless.reports.run import Run
 from padless.util.errors import PadlessError, suggest
 
 
+def _overridden(config: DictConfig, override: str) -> Any:
+    """Foundry's merge, which cannot reach into a list. An update can, but would not follow an interpolation."""
+    if not re.search(r"\.\d+(\.|$)|\[\d+\]", override.partition("=")[0]):
+        return OmegaConf.merge(config, OmegaConf.from_cli([override]))
+    config.merge_with_dotlist([override])
+    return config
+
+
 class TrainingYaml(Mapping[str, Any]):
     """A key is resolved when it is read, so one that only training needs may be unset."""
 
@@ -36,7 +45,7 @@ class TrainingYaml(Mapping[str, Any]):
         self._config = loaded
         for override in overrides:
             try:
-                loaded.merge_with_dotlist([override])
+                self._config = _overridden(self._config, override)
             except (TypeError, ValueError, LookupError, yaml.YAMLError, OmegaConfBaseException) as error:
                 raise PadlessError(f"Cannot apply `{override}`: {str(error).splitlines()[0]}") from None
         sys.path.append(os.getcwd())  # As under `composer -m`, for `preprocessing_fn`.

@@ -20,7 +20,7 @@ from padless.sources.rows import Input, Row
 from padless.store.prepare import Preparation
 from padless.store.reader import Store
 from padless.util.disk import digest
-from padless.util.errors import PadlessError
+from padless.util.errors import PadlessError, notice
 from padless.util.ranges import bounds_of, expand
 
 _WINDOW_PLACES = 1 << 14
@@ -99,9 +99,16 @@ class LazyFeed(Feed):
         )
         account = Account()
         places = np.arange(min(_ROWS_TO_TRY, len(self._order)))
-        has_any = any(self._read(places[at : at + 1], 0, account) for at in range(len(places)))
+        first = next(filter(None, (self._read(places[at : at + 1], 0, account) for at in range(len(places)))), [])
+        tokens, size = sum(len(item.sequence.tokens) for item in first), self.global_batch_size
+        if dataset.is_streamed and not dataset.packing and len(first) > 1 and tokens > dataset.max_seq_len:
+            notice(
+                f"A row of {first[0].input.name} has {tokens:,} tokens, which are all trained. A step of such rows has "
+                f"{size * tokens:,}, where Foundry cuts each to `max_seq_len` and has {size * dataset.max_seq_len:,}. "
+                "Set `packing: true` for steps of that size."
+            )
         left_out = account.ledger["rows_of_other_side"] + account.ledger["filtered_rows"]
-        if not has_any and (account.notes or not left_out or len(places) == len(self._order)):
+        if not first and (account.notes or not left_out or len(places) == len(self._order)):
             cause = f" One was {account.notes[0]['fate']}: {account.notes[0]['reason']}." if account.notes else ""
             raise PadlessError(
                 f"The first {len(places)} rows of {self._files[0][1].name} give nothing to train on.{cause}"

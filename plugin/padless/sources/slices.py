@@ -1,6 +1,5 @@
 """Some of the rows of some files, chosen as `datasets` does: `train[:90%]`, `train[100:]`."""
 
-import json
 import re
 from array import array
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 from padless.sources.rows import Block, Input, Row
 from padless.sources.token_arrays import TokenArray
-from padless.util.disk import digest, digest_files, make_once
+from padless.util.disk import digest, digest_files, remembered
 from padless.util.errors import PadlessError
 
 _SPLIT = re.compile(r"([^\[\]+]+?)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
@@ -65,10 +64,7 @@ def take_slice(inputs: list[Input], bounds: Bounds, split: str, cache: Path) -> 
     if isinstance(inputs[0], TokenArray):
         raise PadlessError(f"`split: {split}` cannot slice the token array {inputs[0].name}. Name some of the files.")
     key = digest([bounds, [[each.identity, digest_files(each.paths, cache)] for each in inputs]])
-    path = make_once(
-        cache / "slices" / f"{key}.json", cache, lambda output: output.write(json.dumps(_runs(inputs, bounds)).encode())
-    )
-    if not (runs := json.loads(path.read_bytes())):
+    if not (runs := remembered(cache / "slices" / f"{key}.json", lambda: _runs(inputs, bounds))):
         raise PadlessError(f"`split: {split}` leaves no row of {inputs[0].name}. Widen the slice.")
     return [Sliced(inputs[file], first, last) for file, first, last in runs]
 

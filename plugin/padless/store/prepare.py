@@ -1,10 +1,8 @@
 """Finding the store for some data and settings, and making it if there is none."""
 
-import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 from filelock import FileLock
 
@@ -14,7 +12,7 @@ from padless.sources.token_arrays import TokenArray
 from padless.store.chunks import Job, encode_all
 from padless.store.merge import merge
 from padless.store.reader import Store
-from padless.util.disk import digest, digest_files, explain_cache_errors, make_once, stamp, write_json
+from padless.util.disk import digest, digest_files, explain_cache_errors, remembered, stamp, write_json
 from padless.util.errors import BadRow, PadlessError
 
 _NAMING_VERSION = 1  # A store of any version is found under the same name.
@@ -55,12 +53,9 @@ class Preparation:
             except BadRow:
                 return False
 
-        def write(output: BinaryIO) -> None:
-            rows = (row for source in self._job.inputs for block in source.blocks() for row in block.rows())
-            output.write(json.dumps(all(is_right(fields) for _, fields in rows)).encode())
-
+        rows = (row for source in self._job.inputs for block in source.blocks() for row in block.rows())
         verdict = folder.with_name(f"{folder.name}.rules{self._job.encoder.rules_version}")
-        return json.loads(make_once(verdict, self._cache, write).read_bytes())
+        return remembered(verdict, lambda: all(is_right(fields) for _, fields in rows))
 
     def is_done(self) -> bool:
         return self._job.folder.exists()

@@ -60,6 +60,21 @@ def make_once(path: Path, cache: Path, write: Callable[[BinaryIO], object]) -> P
     return path
 
 
+def remembered(path: Path, compute: Callable[[], Any]) -> Any:
+    """An answer that is kept as JSON. Where the copy is damaged or the cache is read-only, it is computed again."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Other ranks wait for the first one's answer.
+            stack.enter_context(FileLock(f"{path}.lock"))
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            answer, check = json.loads(path.read_bytes())
+            if check == digest(answer):
+                return answer
+        answer = compute()
+        with contextlib.suppress(OSError):
+            write_json(path, [answer, digest(answer)])
+        return answer
+
+
 def stamp(stat: os.stat_result) -> tuple[int, int]:
     """What changes when a file is written to."""
     return stat.st_size, stat.st_mtime_ns
@@ -89,10 +104,10 @@ def digest_files(paths: Sequence[Path], cache: Path) -> str:
     if sum(stat.st_size for stat in stats) < _WORTH_REMEMBERING:
         return compute()
     marks = [(*stamp(stat), stat.st_ctime_ns, stat.st_ino) for stat in stats]
-    memo = cache / "digests" / digest([[str(path.resolve()) for path in paths], marks])
+    memo = cache / "digests" / f"{digest([[str(path.resolve()) for path in paths], marks])}.json"
     if not memo.exists() and any(time.time_ns() - stat.st_ctime_ns < _SETTLED_NS for stat in stats):
         return compute()
-    return json.loads(make_once(memo, cache, lambda output: output.write(json.dumps(compute()).encode())).read_text())
+    return remembered(memo, compute)
 
 
 def digest_file(path: Path) -> str:
