@@ -16,6 +16,7 @@ import padless
 import plain_loop
 from helpers import ROOT, pairs, sequences, words, write_rows
 from padless import FlatModel, PadlessError, Steps
+from padless.util.extensions import is_installed
 from runs import free_port
 from tiny_models import gradient, loss_alone, tiny_model, with_reference
 
@@ -141,7 +142,9 @@ def test_a_compiled_model_has_the_same_gradient_and_a_bounded_number_of_graphs(n
             loss_alone(reference, examples_of([microbatch])).backward()
             graphs.append(counter.frame_count)
     assert 0 < graphs[len(steps) - 1] == graphs[-1] <= 12
-    assert any("padless.attend" in each.print_readable(False) for each in counter.graphs)
+    # That package changes a variable within attention, so a checkpointed layer is not compiled, in stock models either.
+    if not (is_checkpointed and is_installed("kernels")):
+        assert any("padless.attend" in each.print_readable(False) for each in counter.graphs)
     assert (gradient(model) - gradient(reference)).norm() < 1e-4 * gradient(reference).norm()
 
 
