@@ -36,15 +36,14 @@ def against_release(options: Namespace) -> Iterator[Result]:
 
 def against_foundry(options: Namespace) -> Iterator[Result]:
     name, path = options.sets[0].name, _first_rows(options)
-    contenders = [
-        foundry(options, {"path": path}, {}),
-        stock_foundry(options, path, {"pad_to_longest": True}),
-        stock_foundry(options, path, {}, device_train_microbatch_size=1, sampled=True),
-    ]
-    own, to_longest, padded = duel(options, contenders, [options.steps, options.steps, _STEPS_AGAINST_DEFAULT_PADDING])
-    yield speed_up(name, "Foundry, default padding", own, padded)
-    yield speed_up(name, _TO_LONGEST, own, to_longest)
-    yield memory_ratio(f"Peak memory, {name}", _TO_LONGEST, own[-1]["memory"], to_longest[-1]["memory"])
+    ours = foundry(options, {"path": path}, {})
+    padded = stock_foundry(options, path, {}, device_train_microbatch_size=1, sampled=True)
+    yield speed_up(
+        name, "Foundry, default padding", *duel(options, [ours, padded], [_STEPS_AGAINST_DEFAULT_PADDING] * 2)
+    )
+    own, other = duel(options, [ours, stock_foundry(options, path, {"pad_to_longest": True})], [options.steps] * 2)
+    yield speed_up(name, _TO_LONGEST, own, other)
+    yield memory_ratio(f"Peak memory, {name}", _TO_LONGEST, own[-1]["memory"], other[-1]["memory"])
 
 
 def against_trl(options: Namespace) -> Iterator[Result]:
@@ -73,9 +72,9 @@ def grouped(options: Namespace) -> Iterator[Result]:
     stock = stock_foundry(
         options, path, {"pad_to_longest": True}, device_train_microbatch_size=max(1, options.batch_size // 4)
     )
-    own, *others = duel(options, [foundry(options, dataset, {}), stock, trl(options, path)], [options.steps] * 3)
-    for against, theirs in zip((_TO_LONGEST, _PADDING_FREE), others, strict=True):
-        yield speed_up(f"{data.name}, `group_by_prefix`", against, own, theirs)
+    for against, theirs in {_TO_LONGEST: stock, _PADDING_FREE: trl(options, path)}.items():
+        found = duel(options, [foundry(options, dataset, {}), theirs], [options.steps] * 2)
+        yield speed_up(f"{data.name}, `group_by_prefix`", against, *found)
 
 
 def few_shot(options: Namespace) -> Iterator[Result]:
