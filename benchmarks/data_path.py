@@ -17,7 +17,9 @@ from benchmarks.results import Result, median_ratio
 from benchmarks.sets import save
 from padless.plan.dealing import cost, deal
 from padless.plan.mixing import Mix
-from padless.plan.order import Plan
+from padless.plan.order import EpochOrder
+from padless.plan.timeline import Position, Stage, Timeline
+from padless.plan.windows import Plan
 from padless.store.lengths import Lengths, count_lengths, write_by_length
 
 _REPEATS = 3
@@ -84,7 +86,9 @@ def plan_for(lengths: np.ndarray, capacity: int, packs_a_step: int) -> Plan:
     histogram, order = count_lengths(lengths), io.BytesIO()
     write_by_length(lengths, histogram, order)
     mix = Mix([Lengths(histogram, np.frombuffer(order.getbuffer(), "<i8"), lengths)], [1], 17)
-    return Plan(mix, global_batch_size=packs_a_step, seed=17, shuffle=True, pack_tokens=capacity)
+    packs = EpochOrder(mix, seed=17, shuffle=True, pack_tokens=capacity)
+    timeline = Timeline([Stage(Position(), 0, packs_a_step)], lambda epoch: len(packs))
+    return Plan(timeline, lambda _, places, epoch: packs.members(places, epoch), packs.sequences / len(packs))
 
 
 def _best_fit_decreasing(lengths: np.ndarray, capacity: int) -> int:
@@ -97,7 +101,7 @@ def _best_fit_decreasing(lengths: np.ndarray, capacity: int) -> int:
 def _busy(lengths: np.ndarray, capacity: int, packs_a_rank: int) -> float:
     """Mean cost over the highest, on 8 ranks, in full steps."""
     plan, loads = plan_for(lengths, capacity, 8 * packs_a_rank), []
-    for step in range(plan.packs_per_epoch // (8 * packs_a_rank)):
+    for step in range(plan.timeline.epoch_size(0) // (8 * packs_a_rank)):
         own, packs = plan.step(0, step)
         owners = deal(lengths[own], packs, 8, packs_a_rank=packs_a_rank, tokens_a_rank=packs_a_rank * capacity)
         loads.append(np.bincount(owners, cost(lengths[own]), 8))
@@ -119,11 +123,11 @@ def packing(options: Namespace) -> Iterator[Result]:
         plan = plan_for(openchat, 32768, 8)
         planned = sum(len(window.sequences) for window in plan.windows(0))
         detail = f"{planned:,} of {len(openchat):,} sequences"
-        yield Result("OpenChat at 8 x 32,768 tokens", "", plan.steps_per_epoch, "steps", detail)
+        yield Result("OpenChat at 8 x 32,768 tokens", "", plan.timeline.steps_in(0), "steps", detail)
     for name, lengths, limit, note in cases:
         fill, best = (
             lengths.sum() / limit / n
-            for n in (plan_for(lengths, limit, 8).packs_per_epoch, _best_fit_decreasing(lengths, limit))
+            for n in (plan_for(lengths, limit, 8).timeline.epoch_size(0), _best_fit_decreasing(lengths, limit))
         )
         yield Result(f"Pack fill, {name} at {limit:,}", "best-fit-decreasing", fill, "%", f"{best:.2%}{note}")
         for each in (1, 4):

@@ -21,4 +21,5 @@ for epoch in range(6):
     for_rank(epoch, 0, 0, 1024)
     seconds.append(time.perf_counter() - start)
 numbers = np.arange(int(count))
-print(json.dumps({"seconds": seconds[1:], "owners": feed.owners(numbers, numbers, 1024).tolist()}))
+step = [(0, 0)] if hasattr(feed, "timeline") else []  # The first release takes none.
+print(json.dumps({"seconds": seconds[1:], "owners": feed.owners(numbers, numbers, 1024, *step).tolist()}))

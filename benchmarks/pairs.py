@@ -10,11 +10,12 @@ from benchmarks.sets import save
 from padless.util.labels import IGNORED
 
 _PAIRS, _LEARNING_RATE = 4, 1e-6
+_LONGEST = 512  # TRL's padded batch of longer pairs does not fit in 23 GB.
 
 
 def _tokens(options: Namespace) -> list[dict[str, list[int]]]:
     """The pairs of every step that is taken, and of no other, since the reference pass is timed."""
-    dataset = {"path": options.data_dir / "oasst_pairs.jsonl", "max_seq_len": options.max_seq_len, "overlong": "drop"}
+    dataset = {"path": options.data_dir / "oasst_pairs.jsonl", "max_seq_len": _LONGEST, "overlong": "drop"}
     rows = []
     for batch in padless.build_preference_loader(options.tokenizer, 1, {**dataset, "shuffle": True}).dataloader:
         lengths = batch["cu_seq_lens_q"].diff().tolist()
@@ -39,7 +40,7 @@ def pairs(options: Namespace) -> Iterator[Result]:
         [{**step, "seconds": step["seconds"] + step["reference_seconds"] / (options.steps + 1)} for step in steps]
         for steps in (own, other)
     )
-    name = f"DPO on OpenAssistant's pairs of up to {options.max_seq_len:,} tokens"
+    name = f"DPO on OpenAssistant's pairs of up to {_LONGEST:,} tokens"
     yield speed_up(f"{name}, with the reference pass", "TRL", *counted)
     yield speed_up(f"{name}, references cached", "TRL", own, other)
     yield memory_ratio("Peak memory, DPO", "TRL", own[-1]["memory"], other[-1]["memory"])

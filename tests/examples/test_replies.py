@@ -368,7 +368,7 @@ def test_a_checkpoint_of_misread_chats_is_refused_with_the_cause():
     state = spec.dataloader.dataset.state_dict(0, True)
     old = {key: value for key, value in json.loads(state["fingerprint"]).items() if key != "rules for chats"}
     spec.dataloader.dataset.load_state_dict({**state, "fingerprint": json.dumps(old)})
-    with pytest.raises(padless.PadlessError, match=r"the cause is a correction.*load_ignore_keys"):
+    with pytest.raises(padless.PadlessError, match=r"(?s)the cause is a correction.*on_change"):
         spec.dataloader.dataset.load_state_dict({**state, "fingerprint": json.dumps({**old, "data": "other"})})
 
 

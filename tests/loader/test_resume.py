@@ -94,13 +94,15 @@ def test_what_changed_is_named_and_a_moved_file_is_no_change(numbers, way):
     moved = loader(numbers, {**dataset, "path": shutil.copy("a.jsonl", "moved/b.jsonl"), "cache_dir": "other"})
     moved.dataloader.dataset.load_state_dict(state)
     others = {
-        "the data changed": loader(numbers, {**dataset, "path": write_rows("c.jsonl", pairs(18)[::-1])}),
-        "the tokenizer changed": loader(make_number_tokenizer(600), dataset),
-        "seed was 17 and is now 3": loader(numbers, dataset, seed=3),
-        "global batch size was 4 and is now 8": loader(numbers, dataset, 8),
+        "data: was .*checksum.*, is .*checksum": loader(
+            numbers, {**dataset, "path": write_rows("c.jsonl", pairs(18)[::-1])}
+        ),
+        "tokenizer: was of checksum": loader(make_number_tokenizer(600), dataset),
+        "seed: was 17, is 3": loader(numbers, dataset, seed=3),
+        "global_train_batch_size: was 4, is 8": loader(numbers, dataset, 8),
     }
     for change, spec in others.items():
-        with pytest.raises(PadlessError, match=f"order: {change}. .*load_weights_only"):
+        with pytest.raises(PadlessError, match=f"(?s)changed:\n  {change}.*on_change.*load_weights_only"):
             spec.dataloader.dataset.load_state_dict(state)
 
 
@@ -113,4 +115,4 @@ def test_the_state_of_a_stock_loader_is_refused(numbers, state):
 def test_a_later_state_is_refused(numbers):
     steps_of_rank = loader(numbers, dataset_for({})).dataloader.dataset
     with pytest.raises(PadlessError, match="later padless"):
-        steps_of_rank.load_state_dict({**steps_of_rank.state_dict(0, True), "order_version": 2})
+        steps_of_rank.load_state_dict({**steps_of_rank.state_dict(0, True), "order_version": 3})

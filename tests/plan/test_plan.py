@@ -15,10 +15,12 @@ from helpers import real_data
 from padless.plan.dealing import cost, deal, sequences_by_rank
 from padless.plan.grouping import Groups, group_source
 from padless.plan.mixing import Mix
-from padless.plan.order import ORDER_VERSION, Plan
+from padless.plan.order import EpochOrder
 from padless.plan.permutation import derive_key, permute
 from padless.plan.prefixes import find_prefixes
 from padless.plan.splitting import loads_by_rank
+from padless.plan.timeline import Position, Stage, Timeline
+from padless.plan.windows import Plan
 from padless.store.lengths import Lengths, count_lengths, write_by_length
 
 some_lengths = st.lists(st.integers(1, 40), min_size=1, max_size=120).map(np.array)
@@ -32,11 +34,16 @@ def indexed(lengths):
 
 def plan_of(lengths, batch_size, pack_tokens=None, *, passes=1, seed=3, shuffle=True):
     mix = Mix([indexed(lengths)], [passes], seed)
-    return Plan(mix, global_batch_size=batch_size, seed=seed, shuffle=shuffle, pack_tokens=pack_tokens)
+    return in_steps(EpochOrder(mix, seed=seed, shuffle=shuffle, pack_tokens=pack_tokens), batch_size)
+
+
+def in_steps(order, batch_size):
+    timeline = Timeline([Stage(Position(), 0, batch_size)], lambda epoch: len(order))
+    return Plan(timeline, lambda _, places, epoch: order.members(places, epoch))
 
 
 def epoch_of(plan, epoch):
-    return [plan.step(epoch, step) for step in range(plan.steps_per_epoch)]
+    return [plan.step(epoch, step) for step in range(plan.timeline.steps_in(0))]
 
 
 @given(st.integers(1, 3000), st.integers(0, 99))
@@ -60,7 +67,7 @@ def test_packing_needs_as_few_packs_as_best_fit_decreasing(lengths):
         if tightest != 50:
             rooms.remove(tightest)
         rooms.append(tightest - length)
-    assert plan_of(lengths, 1, 50).packs_per_epoch == len(rooms)
+    assert plan_of(lengths, 1, 50).timeline.epoch_size(0) == len(rooms)
 
 
 @given(some_lengths, st.sampled_from([0.3, 1.5, 2.0]), st.sampled_from([None, 40]))
@@ -110,7 +117,7 @@ def test_shared_tokens_are_the_nodes_of_a_trie(paths):
 
 def test_the_openchat_lengths_take_37_steps_with_busy_ranks():
     lengths = np.array(json.loads(Path(real_data("openchat_lengths.json")).read_text()))
-    assert plan_of(lengths, 8, 32768).steps_per_epoch == 37
+    assert plan_of(lengths, 8, 32768).timeline.steps_in(0) == 37
     loads = np.array(
         [
             np.bincount(deal(lengths[own], packs, 8, packs_a_rank=1, tokens_a_rank=2048), cost(lengths[own]))
@@ -129,7 +136,7 @@ def grouped_plan(pack_tokens):
     records = np.rec.fromarrays([np.cumsum(lengths) - lengths, lengths], names=["offset", "length"])
     source = group_source(tokens, records, lengths, pack_tokens or 4, counts_tokens=bool(pack_tokens))
     groups = Groups([source], [1], 0, counts_tokens=bool(pack_tokens))
-    return Plan(groups, global_batch_size=4, seed=3, shuffle=True, pack_tokens=pack_tokens)
+    return in_steps(EpochOrder(groups, seed=3, shuffle=True, pack_tokens=pack_tokens), 4)
 
 
 @pytest.mark.parametrize(
@@ -146,4 +153,4 @@ def grouped_plan(pack_tokens):
 def test_the_order_of_version_1_never_changes(plan, golden):
     """Checkpoints depend on these. A new order needs a new version, beside this one."""
     order = [[sequences.tolist() for sequences, _ in epoch_of(plan(), epoch)] for epoch in (0, 1, 7)]
-    assert (ORDER_VERSION, hashlib.sha256(json.dumps(order).encode()).hexdigest()[:16]) == (1, golden)
+    assert hashlib.sha256(json.dumps(order).encode()).hexdigest()[:16] == golden

@@ -97,7 +97,7 @@ def test_plan_has_the_ledger_and_lists_the_rows_that_lost_tokens(lossy):
     ]
     text = command("plan", lossy)[1]
     assert "a.jsonl, row 3: dropped: the prompt alone fills" in text
-    assert "Warning: In a.jsonl, 1 of 4 rows were truncated" in text
+    assert "Warning: In a.jsonl, 1 of 4 rows was truncated" in text
     assert "####" in text
 
 

@@ -55,7 +55,7 @@ def test_a_lazy_checkpoint_does_not_resume_on_another_slice(numbers):
         loader(numbers, {"path": two_files(), "lazy": True, "split": split}).dataloader.dataset
         for split in ("train[:4]", "train[1:5]")
     )
-    with pytest.raises(PadlessError, match="the data changed"):
+    with pytest.raises(PadlessError, match="data: was"):
         second.load_state_dict(first.state_dict())
 
 

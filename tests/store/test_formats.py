@@ -20,7 +20,10 @@ def test_a_store_opens_whole(numbers):
     (new,), old = feed.prepare(), Store(FOLDER / "store", locate(feed.config.dataset.location))
     assert (old.digest, old.ledger, list(old.notes())) == (new.digest, new.ledger, list(new.notes()))
     found = [
-        [(each.tokens.tolist(), each.mask.tolist()) for each in store.sequences(store.lengths.by_length.whole())]
+        [
+            (each.tokens.tolist(), each.mask.tolist())
+            for each in store.sequences_of(store.records_of(store.lengths.by_length.whole()))
+        ]
         for store in (old, new)
     ]
     assert found[0] == found[1]

@@ -138,7 +138,7 @@ def test_overlong_and_truncate_field_and_what_the_ledger_counts(numbers):
     ]
     with pytest.raises(PadlessError, match="row 1: It has 14 tokens"):
         loader(numbers, {**dataset, "overlong": "error"})
-    with pytest.raises(PadlessError, match=r"None of the 1 rows.*prompt alone"):
+    with pytest.raises(PadlessError, match=r"None of the rows.*prompt alone"):
         loader(numbers, {**dataset, "path": write_rows("b.jsonl", rows[:1])})
 
 

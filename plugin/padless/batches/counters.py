@@ -16,7 +16,8 @@ def count_with_padding(batch: Mapping[str, Any]) -> int:
 
 
 def count_samples(batch: Mapping[str, Any]) -> int:
-    return 0 if batch[TALLY].is_replica else batch[TALLY].is_later.count(False)
+    tally = batch[TALLY]
+    return 0 if tally.is_replica else tally.is_later.count(False) or tally.targets_against_zero_division
 
 
 def token_counter(name: str) -> Callable[[Mapping[str, Any]], dict[str, int]]:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from padless.batches.flat import is_flat
 from padless.batches.layout import HostRow, LayoutOptions
 from padless.plan.splitting import Load
@@ -20,9 +22,12 @@ class Tally:
 
     peers: list[Load] | None = None  # What each rank has, if that is known without asking.
     step_targets: int | None = None  # The `loss_terms` of all ranks, likewise.
-    ledger: Counter[str] | None = None  # Of rows that were tokenised only now.
+    ledger: Counter[str] | None = None  # Of rows that were tokenised only now, or of a skipped step.
     has_pairs: bool = False  # Its sequences alternate: chosen, rejected.
     is_replica: bool = False  # Another rank has the same batch, and counts it.
+    is_skipped: bool = False  # `skip_steps` names its step.
+    origins: np.ndarray | None = None  # Of a whole batch: each example's `file` in its source, `row` and `start`.
+    indices: list[int] | None = None  # Of a microbatch that is not the whole batch: its sequences' numbers in that.
     host_row: HostRow | None = None
     loss_scale: float = 1.0  # What `FlatModel` multiplies the microbatch's mean loss by.
     # Composer divides by a step's targets, so a step without any reports one, whose loss is zero.
@@ -48,7 +53,7 @@ class Tally:
     def select(self, chosen: list[int]) -> "Tally":
         names = ("lengths", "targets", "sources", "is_later", "repeated", "keys", "weights")
         lists = {name: [getattr(self, name)[each] for each in chosen] for name in names}
-        return Tally([], [], []).replace(has_pairs=self.has_pairs, **lists)
+        return Tally([], [], []).replace(has_pairs=self.has_pairs, indices=chosen, **lists)
 
     def replace(self, **values: Any) -> "Tally":
         other = copy.copy(self)

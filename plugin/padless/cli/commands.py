@@ -10,12 +10,15 @@ from padless.config.evaluation import ScoringKeys
 from padless.evaluation.predictions import score_file
 from padless.examples.encoded import TOKEN_ENTRIES
 from padless.feeds.feed import Feed
-from padless.reports import printing, provenance
+from padless.reports import plots, printing, provenance
 from padless.reports.architecture import architecture_warnings
 from padless.reports.dry_run import dry_run
+from padless.reports.loss_files import read_losses
+from padless.reports.losses import loss_lines, survey, with_text
 from padless.reports.overlap import find_overlap, overlap_lines, overlap_warnings
 from padless.reports.run import Run
-from padless.util.errors import PadlessError
+from padless.reports.stages import stage_report
+from padless.util.errors import PadlessError, counted
 
 Outcome = tuple[Any, Iterable[str]]
 
@@ -24,7 +27,7 @@ _MOST_ROWS_COMPARED_UNASKED = 1_000_000
 
 def _run(options: Namespace, host: Host) -> Run:
     config = TrainingYaml(options.config, options.overrides, host)
-    return config.open(config.roles(options.loader or "train")[0], options.world_size)
+    return config.open_run(config.roles(options.loader or "train")[0], options.world_size, options.checkpoint)
 
 
 def train(options: Namespace, host: Host) -> Outcome:
@@ -33,19 +36,20 @@ def train(options: Namespace, host: Host) -> Outcome:
 
 
 def prepare(options: Namespace, host: Host) -> Outcome:
-    config, stores = TrainingYaml(options.config, options.overrides, host), []
+    config = TrainingYaml(options.config, options.overrides, host)
+    stores: list[dict[str, Any]] = []
     for role in config.roles(options.loader):
         feed = config.open(role, options.world_size, may_download=True).feed
         for source, store in zip(feed.source_names, feed.prepare(), strict=True):
             counts = {"examples": store.ledger["examples"], "tokens": {key: store.ledger[key] for key in TOKEN_ENTRIES}}
             stores.append({"loader": role, "source": source, "store": str(store.folder), **counts})
-    line = "{loader}, {source}: {examples:,} examples, {tokens[read]:,} tokens read, in {store}"
-    return {"stores": stores}, (line.format(**each) for each in stores)
+    line = "{loader}, {source}: {0}, {tokens[read]:,} tokens read, in {store}"
+    return {"stores": stores}, (line.format(counted(each["examples"], "example"), **each) for each in stores)
 
 
 def plan(options: Namespace, host: Host) -> Outcome:
     config = TrainingYaml(options.config, options.overrides, host)
-    run = config.open(config.roles(options.loader or "train")[0], options.world_size)
+    run = config.open_run(config.roles(options.loader or "train")[0], options.world_size, options.checkpoint)
     if not _is_remote(run.feed):
         run.feed.prepare()
     report = dry_run(run, options.rows or (10_000 if options.json else 10))
@@ -56,6 +60,8 @@ def plan(options: Namespace, host: Host) -> Outcome:
             report["warnings"] += overlap_warnings(run.feed, local)
         except PadlessError as error:
             report["warnings"].append(f"An eval loader cannot be read: {error}")
+    if options.plot:
+        plots.plot_plan(report, options.plot)
     return report, printing.plan_lines(report)
 
 
@@ -91,6 +97,23 @@ def find(options: Namespace, host: Host) -> Outcome:
     else:
         entries = provenance.find_document(_run(options, host), options.document)
     return entries, printing.find_lines(entries)
+
+
+def losses(options: Namespace, host: Host) -> Outcome:
+    config = TrainingYaml(options.config, options.overrides, host)
+    if not (folder := config.run_folder):
+        raise PadlessError(
+            f"{options.config} does not say where the run saves. Add save_folder=FOLDER or run_name=NAME."
+        )
+    run = config.open_run(config.roles("train")[0], 1, options.checkpoint)
+    tables = read_losses(folder, run.feed.config.dataset.cache, options.steps)
+    most_listed = options.rows or (1000 if options.json else 10)
+    found = survey(tables, options.source, most_listed, has_pairs=run.feed.config.has_pairs)
+    if options.plot:
+        last = max(int(each[:, 0].max(initial=1)) for each in found.by_source.values())
+        plots.plot_losses(found.by_source, stage_report(run, last), options.plot)
+    entries = with_text(run, found.highest)
+    return entries, loss_lines(entries)
 
 
 def score(options: Namespace, host: Host) -> Outcome:

@@ -19,6 +19,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _steps(text: str) -> range:
+    first, is_range, last = text.replace("-", ":").partition(":")
+    end = _positive(last) + 1 if last else sys.maxsize if is_range else _positive(first) + 1
+    return range(_positive(first or "1"), end)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("padless", description="Prepare and question the data of a Foundry training YAML.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -40,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     command("prepare", "Tokenise the data ahead of training.")
     plan = command("plan", "Count a run's steps and tokens, without running it.")
     plan.add_argument("--rows", type=_positive, metavar="N", help="list this many truncated, dropped and skipped rows")
+    plan.add_argument("--plot", metavar="FILE", help="draw lengths, what is truncated, and the mix over time")
     show = command("show", "List the sequences of a step.")
     show.add_argument("--step", type=int, required=True, metavar="N", help="from 1, across epochs")
     find = command("find", "List the steps that hold a row or a text.")
@@ -48,6 +55,15 @@ def _parser() -> argparse.ArgumentParser:
     what.add_argument("--row", type=_positive, help="from 1; in a file of lines, the line")
     what.add_argument("--text", help="words that the model is fed, exactly")
     what.add_argument("--document", metavar="ID", help="an id in the sidecar of a token array")
+    losses = command("losses", "List the rows whose loss was furthest above their step's.", has_loader=False)
+    losses.add_argument("--source", metavar="NAME", help="only this source")
+    losses.add_argument(
+        "--steps", "--step", type=_steps, default=range(1, sys.maxsize), metavar="N[:M]", help="both ends included"
+    )
+    losses.add_argument("--rows", type=_positive, metavar="N", help="list this many")
+    losses.add_argument("--plot", metavar="FILE", help="draw the loss of each source over the run")
+    for each in (plan, show, find, losses):
+        each.add_argument("--checkpoint", help="take the run's history from this, not from the monitor's order file")
     overlap = command("overlap", "List repeated rows, and eval rows that are in the training data.", has_loader=False)
     overlap.add_argument("--rows", type=_positive, metavar="N", help="list this many of each")
     evaluate = command("evaluate", "Run padless_generation_eval on a checkpoint, without training.", has_loader=False)

@@ -1,10 +1,12 @@
 """A training YAML, read as Foundry reads it but without Foundry."""
 
+import contextlib
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,12 +15,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from padless.cli.host import Host
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
-from padless.feeds.feed import describe_changes
+from padless.cli.saved_runs import SavedRun, from_checkpoint, order_files_in
+from padless.config.times import parse_duration
+from padless.feeds.feed import Feed
 from padless.feeds.opening import open_feed
 from padless.plan.dealing import count_data_ranks
-from padless.plan.order import ORDER_VERSION
+from padless.reports import loss_files
 from padless.reports.run import Run
-from padless.util.errors import PadlessError, suggest
+from padless.sources.versions import is_address
+from padless.util.errors import PadlessError, notice, suggest
 
 
 def _overridden(config: DictConfig, override: str) -> Any:
@@ -122,14 +127,68 @@ class TrainingYaml(Mapping[str, Any]):
                 microbatch or 1, self._train_batch(world_size) // world_size
             )
             feed = open_feed(config, self.tokenizer, int(size) * data_ranks, may_download=may_download)
-            return Run(feed, "1ep", data_ranks, None, self.get("eval_subset_num_batches") or -1)
-        size = self._train_batch(world_size) // replication
+            feed.course.set_length(None, self._subset("eval_subset_num_batches"))
+            return Run(feed, "1ep", data_ranks)
+        size, duration = self._train_batch(world_size) // replication, self.get("max_duration") or "1ep"
         feed = open_feed(config, self.tokenizer, size, may_download=may_download)
-        if OmegaConf.select(self._config, "variables.padless.fingerprint"):
-            self._check_saved_order(self["variables"]["padless"], feed.fingerprint())
-        return Run(
-            feed, self.get("max_duration") or "1ep", data_ranks, microbatch, self.get("train_subset_num_batches") or -1
-        )
+        feed.course.set_length(parse_duration(duration), self._subset("train_subset_num_batches"))
+        if feed.course.lacks_duration:
+            raise PadlessError("A stage at a fraction of the run needs `max_duration` in ep, ba or tok.")
+        return Run(feed, duration, data_ranks, microbatch)
+
+    def open_run(self, role: str, world_size: int, checkpoint: str | None) -> Run:
+        """With its history, where that is known."""
+        run = self.open(role, world_size)
+        if role == "train" and (saved := self._saved_run(run.feed, checkpoint)):
+            run.feed.resume(saved.fingerprint, saved.position)
+            run.feed.course.open_the_past()
+        return run
+
+    def _saved_run(self, feed: Feed, checkpoint: str | None) -> SavedRun | None:
+        dataset, folder = feed.config.dataset, self.run_folder
+        may_change = dataset.on_change == "continue"
+        if checkpoint or self._is_order_file:
+            saved = from_checkpoint(checkpoint, dataset.cache) if checkpoint else SavedRun.of(self._path, self._order)
+            # An order file answers for its run or not at all. From a checkpoint, the run goes on as it would.
+            changes = feed.changes_since(saved.fingerprint)
+            if refused := changes.others + ([] if checkpoint and may_change else changes.continuable):
+                listed = "".join(f"\n  {each}" for each in refused)
+                raise PadlessError(f"This is no longer the order that {saved.name} describes:{listed}\nRestore these.")
+            return saved
+        if folder and (may_change or not is_address(folder)):
+            for saved in (each for each in order_files_in(folder, dataset.cache) if not each.changes(feed)):
+                if len(feed.course.read_history(saved.fingerprint).stages) > 1:
+                    notice(f"This follows the history in {saved.name}.")
+                return saved
+        if may_change:
+            notice("This is the order of a fresh start. For a run that has changed, name its --checkpoint.")
+        return None
+
+    @property
+    def _is_order_file(self) -> bool:
+        return bool(OmegaConf.select(self._config, "variables.padless.fingerprint"))
+
+    @property
+    def _order(self) -> dict[str, Any]:
+        return self["variables"]["padless"]
+
+    @property
+    def run_folder(self) -> str | None:
+        """Where the monitor saves. None where the YAML does not say, as with a run that is named as it starts."""
+        if self._is_order_file:
+            beside = Path(self._path).parent
+            return str(beside) if (beside / loss_files.FOLDER).exists() else self._order.get("folder") or str(beside)
+        with contextlib.suppress(PadlessError):  # A key that only training needs may be unset.
+            monitor = (self.get("callbacks") or {}).get("padless_monitor") or {}
+            folder = str(monitor.get("save_folder") or self.get("save_folder") or "").replace("{rank}", "0")
+            name = self.get("run_name") or os.environ.get("RUN_NAME") or "{run_name}"
+            if folder and "{run_name}" not in (folder := folder.replace("{run_name}", str(name))):
+                return folder
+        return None
+
+    def _subset(self, key: str) -> int | None:
+        steps = self.get(key)
+        return steps if isinstance(steps, int) and steps > 0 else None
 
     def _train_batch(self, world_size: int) -> int:
         size = self.get("global_train_batch_size")
@@ -138,12 +197,3 @@ class TrainingYaml(Mapping[str, Any]):
         if size % world_size:
             raise PadlessError(f"`global_train_batch_size: {size}` cannot be divided among {world_size} ranks.")
         return size
-
-    def _check_saved_order(self, saved: Any, fingerprint: dict[str, Any]) -> None:
-        """A YAML that `padless_monitor` saved answers for its run's order, or not at all."""
-        if saved.get("order_version", 1) > ORDER_VERSION:
-            raise PadlessError(f"{self._path} was written by a later padless. Upgrade to read it.")
-        if changes := describe_changes(saved["fingerprint"], fingerprint):
-            raise PadlessError(
-                f"This is no longer the order that {self._path} describes: {changes}. Restore what changed."
-            )

@@ -8,7 +8,7 @@ from padless.cli.run_config import evaluation_keys, training_keys
 from padless.composer.generation_eval import GenerationEval
 from padless.composer.monitor import Monitor
 from padless.config.evaluation import parse_sets
-from padless.util.errors import PadlessError
+from padless.config.keys import Keys
 
 _ORDER_KEYS = (
     *("tokenizer", "seed", "train_loader", "code_paths", "max_duration"),
@@ -16,11 +16,15 @@ _ORDER_KEYS = (
 )
 
 
+class _MonitorKeys(Keys):
+    save_folder: str | None = None
+    keep_losses: bool = False
+
+
 class ConfiguredMonitor(Monitor):
-    def __init__(self, train_config: dict[str, Any], save_folder: str | None = None, **unknown: Any) -> None:
-        for key in unknown:
-            raise PadlessError(f"`padless_monitor.{key}` is not a known key. The only one is `save_folder`.")
-        super().__init__(save_folder or train_config.get("save_folder"))
+    def __init__(self, train_config: dict[str, Any], **keys: Any) -> None:
+        own = _MonitorKeys.parse(keys, "padless_monitor")
+        super().__init__(own.save_folder or train_config.get("save_folder"), own.keep_losses)
         self._config = {key: train_config[key] for key in _ORDER_KEYS if key in train_config}
 
     def _run_config(self, state: Any) -> dict[str, Any]:

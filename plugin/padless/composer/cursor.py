@@ -1,8 +1,9 @@
 """Where Composer's loader is in its data."""
 
 from padless.composer.internals import CallingTrainer
+from padless.composer.run_length import RunLength
 from padless.loader.batches import Positions, RankBatches
-from padless.loader.state import Position
+from padless.plan.timeline import Position
 
 
 class Cursor(Positions):
@@ -13,7 +14,8 @@ class Cursor(Positions):
 
     def __init__(self, batches: RankBatches) -> None:
         super().__init__(batches)
-        self._is_evaluation, self._steps_per_epoch = batches.feed.config.keys.evaluation, len(batches)
+        self._is_evaluation, self._batches = batches.feed.config.keys.evaluation, batches
+        self.run_length = RunLength(batches.feed.course)
         self.opens_at = self._counted = Position()  # Without a trainer: where reading begins, and how far it has come.
         self._loaded: Position | None = None  # Until a trainer has begun from it.
         self._trainer: CallingTrainer | None = None
@@ -24,6 +26,12 @@ class Cursor(Positions):
         # To an eval loader, Composer passes the training step.
         if not self._is_evaluation and epoch != self.opens_at.epoch:
             self.opens_at = self._counted = Position(epoch, 0)
+        trainer = CallingTrainer.opening_an_epoch()
+        if trainer and getattr(trainer.state.dataloader, "sampler", None) is self:
+            position, course = self._follow(trainer), self._batches.feed.course
+            if position < course.resumed_at:  # The clock was reset, so the run's history is no longer its own.
+                course.start_afresh()
+            self.run_length.follow(trainer.state, position)
 
     def seek(self, position: Position) -> None:
         self.opens_at = self._counted = self._loaded = position
@@ -33,10 +41,10 @@ class Cursor(Positions):
         """Without a trainer, all before this step has been read."""
         if not self._is_evaluation:
             self._counted = following
-            if following.step >= self._steps_per_epoch:
+            if following.step >= self._batches.steps_in(following.epoch):
                 self.opens_at = Position(following.epoch + 1, 0)
 
-    def follow(self, trainer: CallingTrainer) -> Position:
+    def _follow(self, trainer: CallingTrainer) -> Position:
         """Take the position from this trainer's clock, from now on."""
         clock = _clock(trainer)
         is_new = self._trainer is None or self._trainer.trainer is not trainer.trainer
@@ -53,7 +61,7 @@ class Cursor(Positions):
         if self._trainer is not None and self._trainer.is_alive:
             epoch, step = _clock(self._trainer)
             return Position(epoch, step + (self._lead.step if epoch == self._lead.epoch else 0))
-        is_between_epochs = samples_in_epoch == 0 and self._counted.step >= self._steps_per_epoch
+        is_between_epochs = samples_in_epoch == 0 and self._counted.step >= self._batches.steps_in(self._counted.epoch)
         return Position(self._counted.epoch + 1, 0) if is_between_epochs else self._counted
 
 

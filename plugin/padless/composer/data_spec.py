@@ -16,15 +16,16 @@ from padless.composer.models import FlatRowModel
 from padless.config.dataset import FinetuningConfig, PreferenceConfig, TextConfig
 from padless.config.loader import LoaderConfig, parse_loader
 from padless.loader.batches import BatchLoader, RankBatches
-from padless.loader.state import Position
+from padless.loader.state import Wording
 from padless.plan.dealing import count_data_ranks
+from padless.plan.timeline import Position
 from padless.util.errors import PadlessError, notice
 
 __all__ = ["build_finetuning_loader", "build_preference_loader", "build_text_loader"]
 
 HOW_TO_START_AFRESH = (
     "To start the data afresh, name the checkpoint in `load_path`, with a new `save_folder`, and set "
-    '`load_weights_only: true`. To keep the optimizer and clock too: `load_ignore_keys: ["state/dataset_state"]`.'
+    "`load_weights_only: true`."
 )
 
 
@@ -66,7 +67,7 @@ class _SavedBatches(RankBatches):
         return self.save_state(self.cursor.position(num_samples))
 
     def load_state_dict(self, state: Any) -> None:
-        self.cursor.seek(self.load_state(state, HOW_TO_START_AFRESH))
+        self.cursor.seek(self.load_state(state, Wording("global_train_batch_size", HOW_TO_START_AFRESH)))
 
 
 class Loader(BatchLoader):
@@ -77,6 +78,12 @@ class Loader(BatchLoader):
         self._trainer: CallingTrainer | None = None
         # `auto` microbatching starts from this, which torch allows to be set only if it does the batching.
         object.__setattr__(self, "batch_size", device_batch_size)
+
+    def __len__(self) -> int:
+        """All the steps of the current epoch."""
+        steps = self.dataset.steps_in(self.sampler.position(None).epoch)
+        self.sampler.run_length.lengths_given.add(steps)
+        return steps
 
     def __iter__(self) -> Iterator[Batch]:
         trainer, config = CallingTrainer.find(), self.dataset.feed.config
@@ -96,18 +103,22 @@ class Loader(BatchLoader):
                 raise PadlessError("This eval loader has the training side of `holdout`. Give it `evaluation=True`.")
             if config.drop_last:
                 notice("With `drop_last`, evaluation leaves rows out. Give an eval loader `evaluation=True`.")
-            return self.read(Position(), len(self))
+            return self.read(Position(), self.dataset.steps_in(0))
         guards.guard_training(trainer)
         if state.dataloader is not self:  # The user's own iterable stands between, and Composer seeks in that.
             return self._read_and_count()
         trainer.leave_seeking_to_the_loader()
-        # Composer counts `train_subset_num_batches` from wherever a resumed epoch begins.
-        return self.read(self.sampler.follow(trainer), min(len(self), int(state.dataloader_len)))
+        if self.dataset.feed.course.lacks_duration:
+            raise PadlessError("A stage at a fraction of the run needs `max_duration` in ep, ba or tok.")
+        first = self.sampler.position(None)
+        return self.read(first, self.dataset.steps_in(first.epoch))
 
     def _read_and_count(self) -> Iterator[Batch]:
         first = self.sampler.opens_at
+        if self.dataset.feed.course.lacks_duration:
+            notice("A stage at a fraction of the run begins only where a `Trainer` reads the loader itself.")
         self.sampler.count(first)
-        for step, batch in enumerate(self.read(first, len(self)), first.step + 1):
+        for step, batch in enumerate(self.read(first, self.dataset.steps_in(first.epoch)), first.step + 1):
             self.sampler.count(Position(first.epoch, step))
             yield batch
 

@@ -43,16 +43,21 @@ def tensor_parallel_degree(state: State) -> int:
 
 
 def guard_training(trainer: CallingTrainer) -> None:
-    if not any(isinstance(each, _FiniteFillerLoss) for each in trainer.state.callbacks):
-        trainer.state.callbacks.append(_FiniteFillerLoss())
+    if not any(isinstance(each, _HarmlessFiller) for each in trainer.state.callbacks):
+        trainer.state.callbacks.append(_HarmlessFiller())
     if not trainer.trainer.accumulate_train_batch_on_tokens:
         notice("Without `accumulate_train_batch_on_tokens`, the gradient depends on how a step is split. Turn it on.")
 
 
-class _FiniteFillerLoss(Callback):
-    """A stock model's mean over no targets is NaN, which would spoil the logged loss."""
+class _HarmlessFiller(Callback):
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        """A skipped step must leave the weights alone, and with a gradient of zero, momentum would move them."""
+        if isinstance(state.batch, dict) and getattr(state.batch.get(TALLY), "is_skipped", False):
+            for optimizer in state.optimizers:
+                optimizer.zero_grad(set_to_none=True)
 
     def after_loss(self, state: State, logger: Logger) -> None:
+        """A stock model's mean over no targets is NaN, which would spoil the logged loss."""
         tally = state.batch.get(TALLY) if isinstance(state.batch, dict) else None
         if tally is not None and not any(tally.targets) and isinstance(state.loss, torch.Tensor):
             state.loss = torch.nan_to_num(state.loss)

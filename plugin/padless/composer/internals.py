@@ -22,12 +22,20 @@ class CallingTrainer:
 
     @classmethod
     def find(cls) -> "CallingTrainer | None":
+        """That reads the loader."""
         reading = caller_variables(Trainer._iter_dataloader)
-        if reading is None:
-            return None
+        return cls._of(reading["self"], is_training=reading["trainer_mode"] == TrainerMode.TRAIN) if reading else None
+
+    @classmethod
+    def opening_an_epoch(cls) -> "CallingTrainer | None":
+        """Of training. It calls the sampler's `set_epoch` before it looks at the loader's length."""
+        training = None if caller_variables(Trainer._eval_loop) else caller_variables(Trainer._train_loop)
+        return cls._of(training["self"], is_training=True) if training else None
+
+    @classmethod
+    def _of(cls, trainer: Trainer, *, is_training: bool) -> "CallingTrainer":
         has_reset_time = bool((caller_variables(Trainer.fit) or {}).get("reset_time"))
-        is_training = reading["trainer_mode"] == TrainerMode.TRAIN
-        return cls(reading["self"], is_training=is_training, has_reset_time=has_reset_time)
+        return cls(trainer, is_training=is_training, has_reset_time=has_reset_time)
 
     @property
     def is_alive(self) -> bool:

@@ -1,6 +1,7 @@
 """Logging what the model is really fed."""
 
 import re
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,26 +18,31 @@ from padless.batches.counters import count_with_padding
 from padless.batches.tally import TALLY, Tally
 from padless.cli.run_config import LOADERS
 from padless.composer.data_spec import Loader
+from padless.composer.kept_losses import KeptLosses
 from padless.composer.object_stores import Destination
+from padless.config.keys import plain
 from padless.examples.encoded import TOKEN_ENTRIES
+from padless.feeds.course import HISTORY
 from padless.feeds.feed import Feed
 from padless.model.sequence_losses import sequence_losses
 from padless.plan.dealing import cost
 from padless.plan.order import ORDER_VERSION
-from padless.util.disk import digest
 from padless.util.errors import PadlessError
 
 __all__ = ["Monitor"]
 
-_LOST = ("truncated", "dropped", "skipped_rows")
-_SECRETS = ("token", "use_auth_token", "storage_options")
+_LOST, _OF_SKIPPED_STEPS = ("truncated", "dropped", "skipped_rows"), ("skipped_sequences", "skipped_tokens")
 
 
 class Monitor(Callback):
-    """`padless_monitor`. `save_folder` is where the order's description goes: by default, beside local checkpoints."""
+    """`padless_monitor`. The order file goes to `save_folder`, by default beside local checkpoints.
 
-    def __init__(self, save_folder: str | Path | None = None) -> None:
-        self._save_folder = save_folder
+    With `keep_losses`, so does the loss of every sequence.
+    """
+
+    def __init__(self, save_folder: str | Path | None = None, keep_losses: bool = False) -> None:
+        self._save_folder, self._keeps_losses = save_folder, keep_losses
+        self._kept: KeptLosses | None = None
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if not isinstance(state.train_dataloader, Loader):
@@ -46,22 +52,46 @@ class Monitor(Callback):
             entries = (*TOKEN_ENTRIES, "rows", "examples", "truncated_rows", "dropped_rows", "skipped_rows")
             logger.log_metrics({f"padless/ledger/{key}": sum(store.ledger[key] for store in stores) for key in entries})
         savers = [each for each in state.callbacks if isinstance(each, CheckpointSaver) and not each.remote_uploader]
-        if folder := self._save_folder or next((saver.folder for saver in savers), None):
-            order = {"order_version": ORDER_VERSION, "fingerprint": self._feed.fingerprint()}
-            config = _plain({**self._run_config(state), "variables": {"padless": order}})
-            # Named by its order, so that a run that goes on with other data overwrites nothing.
-            Destination(folder, state.run_name).save(
-                f"padless-order-{digest(order)[:8]}.yaml", yaml.safe_dump(config).encode()
-            )
+        folder = self._save_folder or next((saver.folder for saver in savers), None)
+        self._destination = Destination(folder, state.run_name) if folder else None
+        self._has_saved_order = False
+        if self._keeps_losses:
+            if self._destination is None:
+                raise PadlessError("`keep_losses` needs a `save_folder`: the run's, or the monitor's own.")
+            self._kept = KeptLosses(self._feed, self._destination, state.timestamp.batch.value)
+
+    def _save_order(self, state: State, destination: Destination) -> None:
+        """A run keeps to one file through all its changes. Another run in the same folder overwrites nothing."""
+        position = state.train_dataloader.sampler.position(None)
+        fingerprint = self._feed.fingerprint(position)
+        order = {"order_version": ORDER_VERSION, **position._asdict(), "started": time.time()}
+        variables = {"padless": {**order, "folder": destination.folder, "fingerprint": fingerprint}}
+        config = _escaped(plain({**self._run_config(state), "variables": variables}))
+        destination.save(f"padless-order-{fingerprint[HISTORY]['origin']}.yaml", yaml.safe_dump(config).encode())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Composer asks for this as it saves a checkpoint, before which the losses so far must be safe."""
+        self._save_losses()
+        return {}
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        self._save_losses()
+
+    def close(self, state: State, logger: Logger) -> None:
+        self._save_losses()
+
+    def _save_losses(self) -> None:
+        if self._kept:
+            self._kept.save()
 
     def _run_config(self, state: State) -> dict[str, Any]:
         """As much of a training YAML as the command line needs."""
-        config = self._feed.config
+        config, length = self._feed.config, state.train_dataloader.sampler.run_length
         return {
             "tokenizer": {"name": self._feed.tokenizer.original.name_or_path},
             "global_train_batch_size": self._feed.global_batch_size * config.dataset.replication,
-            "max_duration": str(state.max_duration),
-            "train_subset_num_batches": int(state.dataloader_len or -1),
+            "max_duration": str(length.max_duration or state.max_duration),
+            "train_subset_num_batches": length.subset or -1,
             "train_loader": {
                 "name": next(name for name, kind in LOADERS.items() if type(config.dataset) is kind),
                 **config.keys.model_dump(exclude_unset=True, exclude={"dataset"}),
@@ -71,11 +101,14 @@ class Monitor(Callback):
 
     def batch_start(self, state: State, logger: Logger) -> None:
         self._tally: Tally = state.batch[TALLY]
+        if self._destination and not self._has_saved_order:  # Only now has the loader met the run's duration.
+            self._save_order(state, self._destination)
+            self._has_saved_order = True
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         # Here, since `auto` microbatching runs a batch again after running out of memory.
         self._computed = 0
-        self._losses: list[tuple[list[int], torch.Tensor]] = []
+        self._losses: list[tuple[Tally, torch.Tensor]] = []
 
     def after_forward(self, state: State, logger: Logger) -> None:
         batch, outputs, tally = state.batch, state.outputs, state.batch[TALLY]
@@ -83,13 +116,22 @@ class Monitor(Callback):
             return
         fed = count_with_padding(batch)
         self._computed += outputs.get("computed_tokens", fed) if isinstance(outputs, Mapping) else fed
-        if len(self._feed.source_names) > 1:
-            losses = sequence_losses(outputs, batch, shifts_labels=self._feed.config.collator.is_causal)
+        if self._kept or len(self._feed.source_names) > 1:
+            is_causal = self._feed.config.collator.is_causal
+            losses = (
+                outputs["pair_losses"] if tally.has_pairs else sequence_losses(outputs, batch, shifts_labels=is_causal)
+            )
             if losses is not None:
-                self._losses.append((tally.sources, losses))
+                self._losses.append((tally, losses.detach()[: len(tally.lengths)]))
+            elif self._kept:
+                raise PadlessError(
+                    "`keep_losses` needs a model whose output has `sequence_losses`, or padded `logits`."
+                )
 
     def batch_end(self, state: State, logger: Logger) -> None:
         config, names = self._feed.config, self._feed.source_names
+        if self._kept:
+            self._kept.add(state.timestamp.batch.value, self._tally, self._losses)
         by_rank = _from_every_rank(state, self._own_counts(), config.dataset.replication)
         total = {key: values.sum() for key, values in by_rank.items()}
         real, trained = (int(sum(total[f"{name}/{key}"] for name in names)) for key in ("tokens", "trained"))
@@ -104,7 +146,8 @@ class Monitor(Callback):
             "rank_balance": float(by_rank["work"].mean() / by_rank["work"].max()) if real else 1.0,
         }
         if self._tally.ledger is not None:
-            metrics.update({f"lost/{key}": int(total[key]) for key in _LOST})
+            lost = _OF_SKIPPED_STEPS if self._tally.is_skipped else _LOST
+            metrics.update({f"lost/{key}": int(total[key]) for key in lost})
         for name in names if len(names) > 1 else ():
             metrics.update({f"sources/{name}/{key}": int(total[f"{name}/{key}"]) for key in ("tokens", "trained")})
             if total[f"{name}/loss"]:
@@ -116,13 +159,13 @@ class Monitor(Callback):
         # Sharing lightens a rank in proportion to the tokens that it saves.
         work = cost(np.array(tally.lengths)).sum() * self._computed / max(sum(tally.lengths), 1)
         counts = {"work": work, "sequences": len(tally.lengths), "computed": self._computed}
-        counts.update({key: tally.ledger[key] if tally.ledger else 0 for key in _LOST})
+        counts.update({key: tally.ledger[key] if tally.ledger else 0 for key in (*_LOST, *_OF_SKIPPED_STEPS)})
         counts.update({f"{name}/{key}": 0 for name in names for key in ("tokens", "trained", "loss")})
         for source, length, targets in zip(tally.sources, tally.own_tokens, tally.targets, strict=True):
             counts[f"{names[source]}/tokens"] += length
             counts[f"{names[source]}/trained"] += targets
-        for sources, losses in self._losses:
-            for source, loss in zip(sources, losses.tolist(), strict=True):
+        for part, losses in self._losses if len(names) > 1 and not tally.has_pairs else ():
+            for source, loss in zip(part.sources, losses.tolist(), strict=True):
                 counts[f"{names[source]}/loss"] += loss
         return counts
 
@@ -134,14 +177,10 @@ def _from_every_rank(state: State, counts: dict[str, float], replication: int) -
     return dict(zip(counts, torch.stack(rows[::replication]).cpu().numpy().T, strict=True))
 
 
-def _plain(value: Any) -> Any:
-    """A copy that holds no secret, and that OmegaConf reads back as it stands."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items() if key not in _SECRETS}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if value is None or isinstance(value, int | float):
-        return value
-    if callable(value):
-        return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
+def _escaped(value: Any) -> Any:
+    """So that OmegaConf reads it back as it stands."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -2,10 +2,11 @@
 
 import os
 import tempfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from composer.utils import (
     MLFlowObjectStore,
+    ObjectStore,
     ObjectStoreTransientError,
     dist,
     get_file,
@@ -31,22 +32,32 @@ def fetch(address: str, destination: Path) -> None:
         get_file(address, str(destination), overwrite=True, progress_bar=False)
 
 
+def list_folder(address: str) -> list[str]:
+    prefix = f"{parse_uri(address)[2].rstrip('/')}/"
+    return _names_under(maybe_create_object_store_from_uri(address), prefix)
+
+
+def _names_under(store: ObjectStore, prefix: str) -> list[str]:
+    paths = map(PurePosixPath, store.list_objects(prefix.lstrip("/")))
+    return [each.name for each in paths if f"/{each.parent}/".endswith(f"/{prefix.strip('/')}/")]
+
+
 class Destination:
     """All ranks make one together, and rank 0 saves to it."""
 
     def __init__(self, folder: str | Path, run_name: str | None) -> None:
-        self._folder = str(folder).replace("{run_name}", run_name or "").replace("{rank}", "0")
+        self.folder = str(folder).replace("{run_name}", run_name or "").replace("{rank}", "0")
         try:
-            self._store = maybe_create_object_store_from_uri(self._folder)
-            self.local_folder = Path(self._folder).expanduser() if self._store is None else None
+            self._store = maybe_create_object_store_from_uri(self.folder)
+            self.local_folder = Path(self.folder).expanduser() if self._store is None else None
             if self.local_folder and dist.get_global_rank() == 0:
                 self.local_folder.mkdir(parents=True, exist_ok=True)
         except (OSError, NotImplementedError) as error:
-            raise PadlessError(f"Cannot save to {self._folder}: {error}. Name another folder.") from error
+            raise PadlessError(f"Cannot save to {self.folder}: {error}. Name another folder.") from error
 
     def save(self, name: str, content: bytes) -> str:
         """Returns the file's address."""
-        address = os.path.join(self._folder, name)
+        address = os.path.join(self.folder, name)
         if dist.get_global_rank() != 0:
             return address
         if self.local_folder:
@@ -54,9 +65,24 @@ class Destination:
                 output.write(content)
             return address
         with tempfile.TemporaryDirectory(prefix="padless-") as scratch:
-            Path(scratch, name).write_bytes(content)
-            self.move(Path(scratch, name), name)
+            Path(scratch, "file").write_bytes(content)
+            self.move(Path(scratch, "file"), name)
         return address
+
+    def names_in(self, subfolder: str) -> list[str]:
+        if self.local_folder:
+            return [each.name for each in (self.local_folder / subfolder).glob("*")]
+        try:
+            return _names_under(self._store, parse_uri(os.path.join(self.folder, subfolder, ""))[2])
+        except NotImplementedError:
+            raise PadlessError(f"The files in {self.folder} cannot be listed. Name another folder.") from None
+
+    def remove(self, name: str, empty: bytes) -> None:
+        """Composer's object stores cannot delete, so there the file is replaced by an `empty` one."""
+        if self.local_folder:
+            (self.local_folder / name).unlink()
+        else:
+            self.save(name, empty)
 
     def move(self, file: Path, name: str) -> None:
         """For rank 0. The file is on the disk of `local_folder`, if there is one."""
@@ -65,4 +91,4 @@ class Destination:
             file.replace(self.local_folder / name)
         else:
             upload = retry(ObjectStoreTransientError, num_attempts=_UPLOAD_ATTEMPTS)(self._store.upload_object)
-            upload(parse_uri(os.path.join(self._folder, name))[2], file)
+            upload(parse_uri(os.path.join(self.folder, name))[2], file)

@@ -5,13 +5,14 @@ import datetime
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import platformdirs
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from padless.config.keys import Keys
 from padless.config.options import Location, ReadOptions
+from padless.config.times import Time, parse_time
 from padless.util.errors import notice
 
 D = TypeVar("D", bound="DatasetConfig")
@@ -74,6 +75,34 @@ class StreamKeys(Keys):
         return self
 
 
+class StageKeys(Keys):
+    """One of `stages`."""
+
+    at: str
+    weights: dict[str, Annotated[float, Field(ge=0)]]
+
+    @property
+    def time(self) -> Time:
+        return parse_time(self.at) or Time(0, "")
+
+    @field_validator("at", mode="before")
+    @classmethod
+    def _has_a_unit(cls, at: Any) -> str:
+        amount, unit = parse_time(at) or Time(0, "")
+        if unit not in ("ba", "tok", "dur", "ep") or (amount > 1 if unit == "dur" else amount % 1):
+            raise ValueError("write whole batches, tokens or epochs, or a part of the run: 2000ba, 1e9tok, 2ep, 0.8dur")
+        return str(at)
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _by_name(cls, weights: Any) -> Any:
+        return (
+            {str(name): each for name, each in weights.items() if each is not None}
+            if isinstance(weights, dict)
+            else weights
+        )
+
+
 class OrderKeys(Keys):
     """Keys that decide the order and leave the tokens as they are."""
 
@@ -84,6 +113,9 @@ class OrderKeys(Keys):
     lazy: bool = False
     replication: int = Field(1, ge=1)
     sources: list[dict[str, Any]] | None = Field(None, min_length=1)
+    on_change: Literal["error", "continue"] = "error"
+    stages: list[dict[str, Any]] = Field(default_factory=list)
+    skip_steps: list[Annotated[int, Field(ge=1, strict=True)]] = Field(default_factory=list)
 
 
 class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
@@ -195,7 +227,7 @@ class FinetuningConfig(DatasetConfig):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     chat_date: datetime.date = datetime.date(2024, 7, 26)
     decoder_only_format: bool = True
-    eos_token_id: int | None = Field(None, ge=0, exclude=True)  # Only checked against the tokenizer's.
+    eos_token_id: int | None = Field(None, ge=0, exclude=True)  # Only compared with the tokenizer's.
 
     @field_validator("target_prompts", "target_responses", mode="before")
     @classmethod

@@ -10,6 +10,8 @@ from padless.util.errors import PadlessError, suggest
 
 K = TypeVar("K", bound="Keys")
 
+_SECRETS = ("token", "use_auth_token", "storage_options")
+
 
 def as_dict(values: Any, where: str) -> dict[str, Any]:
     if isinstance(values, DictConfig):
@@ -50,3 +52,16 @@ class Keys(BaseModel):
     def given(self, *keys: str) -> list[str]:
         """Those of `keys` that the user set."""
         return [key for key in keys if key in self.model_fields_set]
+
+
+def plain(value: Any) -> Any:
+    """A copy of some keys that holds no secret, and only what JSON can."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items() if key not in _SECRETS}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    if callable(value):
+        return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
+    return str(value)

@@ -1,16 +1,17 @@
 """The keys of a loader, and of the sources that it mixes."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field
 
-from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, PreferenceConfig, TextConfig
+from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, PreferenceConfig, StageKeys, TextConfig
 from padless.config.keys import Keys, as_dict
 from padless.config.options import CollatorOptions
 from padless.config.stock import translate_stock_keys
-from padless.util.errors import PadlessError, notice
+from padless.util.errors import PadlessError, notice, suggest
 
 KINDS: dict[str, type[DatasetConfig]] = {
     "finetuning": FinetuningConfig,
@@ -53,6 +54,11 @@ class LoaderConfig:
     keys: LoaderKeys
     dataset: DatasetConfig
     sources: list[Source]
+    stages: Sequence[StageKeys] = ()
+
+    @property
+    def skip_steps(self) -> list[int]:
+        return [] if self.keys.evaluation else self.dataset.skip_steps
 
     @property
     def seed(self) -> int:
@@ -109,7 +115,11 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
             dataset.for_evaluation(),
             [Source(each.keys, each.dataset.for_evaluation()) for each in sources],
         )
-    config = LoaderConfig(keys, dataset, sources or [Source(SourceKeys.parse({"name": "data"}, where), dataset)])
+        for key in dataset.given("stages", "skip_steps"):
+            notice(f"`{key}` has no effect in evaluation.")
+    stages = [] if keys.evaluation else _parse_stages(dataset, sources, f"{where}.dataset.stages")
+    only_source = Source(SourceKeys.parse({"name": "data"}, where), dataset)
+    config = LoaderConfig(keys, dataset, sources or [only_source], stages)
 
     streams = dataset.stream_keys(f"{where}.dataset") if dataset.is_streamed else {}
     if config.has_pairs and keys.collator != "padding_free":
@@ -160,3 +170,22 @@ def _parse_sources(kind: type[DatasetConfig], dataset: dict[str, Any], where: st
             "or use `repeat` alone."
         )
     return sources
+
+
+def _parse_stages(dataset: DatasetConfig, sources: list[Source], where: str) -> list[StageKeys]:
+    if dataset.stages and not sources:
+        raise PadlessError(f"`{where}` changes the weights of `sources`, and there are none. Name the data there.")
+    names = [source.keys.name for source in sources]
+    stages = [StageKeys.parse(values, f"{where}[{index}]") for index, values in enumerate(dataset.stages)]
+    for index, stage in enumerate(stages):
+        here = f"`{where}[{index}].weights`"
+        for name in stage.weights.keys() - names:
+            raise PadlessError(f"{here} names `{name}`, which is no source. {suggest(name, names)}")
+        for name in (each for each in names if each not in stage.weights):
+            raise PadlessError(f"{here} lacks `{name}`. Give every source a weight: 0 pauses it.")
+        if not any(stage.weights.values()):
+            raise PadlessError(f"{here} are all 0. Give a source a weight.")
+    for earlier, later in itertools.combinations(stages, 2):
+        if earlier.time.unit == later.time.unit and earlier.time.amount >= later.time.amount:
+            raise PadlessError(f"In `{where}`, {later.at} follows {earlier.at}. List the stages in order of time.")
+    return stages

@@ -45,7 +45,11 @@ class QuestionReader:
 
     def read(self) -> list[Question]:
         config, account, questions = self._config, Account(), []
-        inputs = StreamRows(config.stream_keys().values()).inputs if config.is_streamed else locate(config.location)
+        inputs = (
+            StreamRows(config.stream_keys().values(), config.cache).inputs
+            if config.is_streamed
+            else locate(config.location)
+        )
         for file, source in enumerate(inputs):
             for row, fields in (row for block in source.blocks() for row in block.rows()):
                 try:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from padless.examples import long_texts
 from padless.util.disk import digest
 from padless.util.errors import BadRow
 
@@ -98,10 +99,21 @@ class Tokenizer:
         if self._backend is None or (is_target and hasattr(self.original, "tgt_lang")):
             given = {"text_target" if is_target else "text": texts}
             return self.original(**given, add_special_tokens=special, verbose=False)["input_ids"]
-        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=special)]
+        long = self._encode_long(texts, special)
+        short = ["" if place in long else text for place, text in enumerate(texts)] if long else texts
+        encodings = self._backend.encode_batch_fast(short, add_special_tokens=special)
+        return [long[place][0] if place in long else each.ids for place, each in enumerate(encodings)]
 
     def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], Sequence[tuple[int, int]]]]:
-        return [(each.ids, _Offsets(each)) for each in self._backend.encode_batch(texts, add_special_tokens=False)]
+        long = self._encode_long(texts, False)
+        short = ["" if place in long else text for place, text in enumerate(texts)]
+        encodings = self._backend.encode_batch(short, add_special_tokens=False)
+        return [long.get(place) or (each.ids, _Offsets(each)) for place, each in enumerate(encodings)]
+
+    def _encode_long(self, texts: list[str], special: bool) -> dict[int, Any]:
+        long = ((place, text) for place, text in enumerate(texts) if len(text) > 4 * long_texts.WINDOW)
+        found = {place: long_texts.encode_in_windows(self._backend, text, special=special) for place, text in long}
+        return {place: each for place, each in found.items() if each}
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
         if self._backend is None:

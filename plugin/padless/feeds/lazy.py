@@ -1,8 +1,9 @@
 """Data that is tokenised as it is read: `lazy: true` files, and streams. A step is a number of rows."""
 
+import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from operator import itemgetter
 from pathlib import Path
@@ -11,19 +12,26 @@ from typing import Any, Protocol
 import numpy as np
 
 from padless.config.loader import LoaderConfig
-from padless.examples.encoded import Account
+from padless.examples.encoded import RECORD, Account
 from padless.examples.kinds import encoder_for
 from padless.examples.tokenizer import Tokenizer
-from padless.feeds.feed import Feed, Item, RankSequences, Rows
-from padless.plan.order import Window, count_steps, shuffled
+from padless.feeds.changes import change
+from padless.feeds.course import Course
+from padless.feeds.feed import Changes, Feed, Item, RankSequences, Rows
+from padless.feeds.unread_keys import notice_unread_keys
+from padless.plan.order import shuffled
+from padless.plan.timeline import Position, Stage
+from padless.plan.windows import Plan, Window
+from padless.sources.mds import is_same_content
 from padless.sources.rows import Input, Row
 from padless.store.prepare import Preparation
 from padless.store.reader import Store
-from padless.util.disk import digest
-from padless.util.errors import PadlessError, notice
+from padless.util.disk import digest, remembered
+from padless.util.errors import PadlessError, counted, notice
 from padless.util.ranges import bounds_of, expand
 
 _WINDOW_PLACES = 1 << 14
+_SHARDS = "content of the shards"
 _ROWS_TO_TRY = 1000
 
 
@@ -36,6 +44,9 @@ class RowReader(Protocol):
     def inputs(self) -> Sequence[Input]: ...
 
     def __len__(self) -> int: ...
+
+    def content_of(self, source: int) -> dict[str, str]:
+        """What `digest` does not cover."""
 
     def numbers_of(self, file: int, first_row: int, last_row: int) -> range: ...
 
@@ -55,6 +66,9 @@ class Order(Protocol):
 
     lanes: int  # Places this far apart hold neighbours in the data, so they go to the same node.
 
+    @property
+    def whole_passes(self) -> list[int] | None: ...
+
     def __len__(self) -> int: ...
 
     def at(self, places: np.ndarray, epoch: int) -> np.ndarray: ...
@@ -66,7 +80,7 @@ class ComputedOrder:
     lanes = 1
 
     def __init__(self, size: int, shuffle_seed: int | None) -> None:
-        self._size, self._seed = size, shuffle_seed
+        self._size, self._seed, self.whole_passes = size, shuffle_seed, [1]
 
     def __len__(self) -> int:
         return self._size
@@ -82,14 +96,22 @@ class LazyFeed(Feed):
     def __init__(self, config: LoaderConfig, tokenizer: Tokenizer, global_batch_size: int, reader: RowReader) -> None:
         super().__init__(config, tokenizer, global_batch_size)
         self._reader, self._encoder = reader, encoder_for(config.dataset, tokenizer)
-        dataset = config.dataset
-        self.source_names = list(dataset.streams or ["data"])
-        self.inputs = [[each] for each in reader.inputs] if dataset.is_streamed else [reader.inputs]
+        notice_unread_keys([(config.dataset, reader.inputs)])
         self._files = [(source, each) for source, inputs in enumerate(self.inputs) for each in inputs]
 
+    @property
+    def source_names(self) -> list[str]:
+        return list(self.config.dataset.streams or ["data"])
+
+    @property
+    def inputs(self) -> list[Sequence[Input]]:
+        return [[each] for each in self._reader.inputs] if self.config.dataset.is_streamed else [self._reader.inputs]
+
     def follow(self, order: Order) -> None:
-        self._order = order
-        self.steps_per_epoch = count_steps(len(order), self.global_batch_size, self.config.drop_last)
+        self._order, self.course = order, Course(self.config, self.global_batch_size, len(order))
+
+    def _whole_passes(self) -> list[int] | None:
+        return self._order.whole_passes
 
     def start(self) -> None:
         """Also shows a wrong field, or data with nothing to train on, before the model loads."""
@@ -110,20 +132,15 @@ class LazyFeed(Feed):
         left_out = account.ledger["rows_of_other_side"] + account.ledger["filtered_rows"]
         if not first and (account.notes or not left_out or len(places) == len(self._order)):
             cause = f" One was {account.notes[0]['fate']}: {account.notes[0]['reason']}." if account.notes else ""
-            raise PadlessError(
-                f"The first {len(places)} rows of {self._files[0][1].name} give nothing to train on.{cause}"
-            )
+            tried = f"{counted(len(places), 'row')} of {self._files[0][1].name}"
+            raise PadlessError(f"There is nothing to train on in the first {tried}.{cause}")
 
-    def _places(self, step: int, steps: int = 1) -> np.ndarray:
-        end = min(step + steps, self.steps_per_epoch) * self.global_batch_size
-        return np.arange(step * self.global_batch_size, min(end, len(self._order)))
-
-    def _places_by_rank(self, step: int, world_size: int) -> list[np.ndarray]:
-        places = self._places(step)
+    def _places_by_rank(self, position: Position, world_size: int) -> list[np.ndarray]:
+        places = self.timeline.places(position)
         return np.array_split(places[np.argsort(places % self._order.lanes, kind="stable")], world_size)
 
-    def _own_places(self, step: int, rank: int, world_size: int) -> np.ndarray:
-        return np.sort(self._places_by_rank(step, world_size)[rank])
+    def _own_places(self, position: Position, rank: int, world_size: int) -> np.ndarray:
+        return np.sort(self._places_by_rank(position, world_size)[rank])
 
     def _row_numbers(self, places: np.ndarray, epoch: int) -> np.ndarray:
         return self._order.at(places, epoch)
@@ -131,7 +148,9 @@ class LazyFeed(Feed):
     def _upcoming(self, epoch: int, step: int, rank: int, world_size: int) -> np.ndarray:
         batch_size = max(1, self.global_batch_size // world_size)
         ahead = (self.config.dataset.predownload or 8 * batch_size) // batch_size
-        steps = range(step + 1, min(step + 1 + ahead, self.steps_per_epoch))
+        steps = (
+            Position(epoch, each) for each in range(step + 1, min(step + 1 + ahead, self.timeline.steps_in(epoch)))
+        )
         places = np.concatenate([np.empty(0, np.int64), *(self._own_places(each, rank, world_size) for each in steps)])
         return self._row_numbers(places, epoch)
 
@@ -154,26 +173,44 @@ class LazyFeed(Feed):
         rows = self._encode(self._row_numbers(places, epoch), account)
         return [item._replace(pack=place) for place, row in zip(places.tolist(), rows, strict=True) for item in row]
 
-    def for_rank(self, epoch: int, step: int, rank: int, world_size: int) -> RankSequences:
+    def _for_rank(self, epoch: int, step: int, rank: int, world_size: int) -> RankSequences:
         account = Account()
-        items = self._read(self._own_places(step, rank, world_size), epoch, account)
+        items = self._read(self._own_places(Position(epoch, step), rank, world_size), epoch, account)
         self._reader.expect(partial(self._upcoming, epoch, step, rank, world_size))
         ledger: Counter[str] | None = None if self.config.dataset.packing else account.ledger
-        return RankSequences([item.sequence for item in items], [item.source for item in items], ledger=ledger)
+        origins = np.zeros(len(items), RECORD)
+        for name, values in (
+            ("file", [self._file_numbers[item.source, item.input.name] for item in items]),
+            ("row", [item.row for item in items]),
+            ("start", [item.start for item in items]),
+        ):
+            origins[name] = values
+        sequences, sources = [item.sequence for item in items], [item.source for item in items]
+        return RankSequences(sequences, sources, ledger=ledger, origins=origins)
+
+    @cached_property
+    def _file_numbers(self) -> dict[tuple[int, str], int]:
+        return {(source, each.name): file for source, own in enumerate(self.inputs) for file, each in enumerate(own)}
+
+    def _lengths_of_step(self, position: Position) -> list[int]:
+        """A row that cannot be read may be why the step is skipped."""
+        lengths = []
+        for place in self.timeline.places(position):
+            with contextlib.suppress(PadlessError):
+                lengths += [len(item.sequence.tokens) for item in self._read(place[None], position.epoch, Account())]
+        return lengths
 
     def items(self, epoch: int, step: int) -> list[Item]:
-        return self._read(self._places(step), epoch, Account())
-
-    def _stretches(self) -> Iterator[tuple[int, np.ndarray]]:
-        steps = max(1, _WINDOW_PLACES // self.global_batch_size)
-        return ((first, self._places(first, steps)) for first in range(0, self.steps_per_epoch, steps))
+        return self._read(self.timeline.stretch(Position(epoch, step), 1).places, epoch, Account())
 
     def find(self, wanted: Sequence[Rows], epoch: int) -> Iterator[tuple[int, Item]]:
         runs = [self._reader.numbers_of(self._files.index((s, file)), first, last) for s, file, first, last in wanted]
         numbers = np.fromiter(itertools.chain(*runs), np.int64)
-        for _, places in self._stretches() if len(numbers) else ():
+        for _, step, edges, places in (
+            self.timeline.stretches(Position(epoch, 0), _WINDOW_PLACES) if len(numbers) else ()
+        ):
             for item in self._read(places[np.isin(self._order.at(places, epoch), numbers)], epoch, Account()):
-                yield item.pack // self.global_batch_size, item
+                yield step + int(np.searchsorted(edges, item.pack, side="right")) - 1, item
 
     def scan(self) -> Iterator[list[Item]]:
         for first in range(0, len(self._reader), 1024):
@@ -182,7 +219,19 @@ class LazyFeed(Feed):
 
     @cached_property
     def _preparations(self) -> list[Preparation]:
-        return [Preparation(inputs, self._encoder, keeps_tokens=False) for inputs in self.inputs]
+        found = [Preparation(inputs, self._encoder, keeps_tokens=False) for inputs in self.inputs]
+        for source, each in enumerate(found):
+            if each.is_done() and not self._has_measured(each, source):
+                content = self._reader.content_of(source)
+                found[source] = Preparation(self.inputs[source], self._encoder, keeps_tokens=False, variant=content)
+        return found
+
+    def _has_measured(self, preparation: Preparation, source: int) -> bool:
+        """A store of lengths is named by the index of its shards, so the first content that it meets is noted."""
+        content = self._reader.content_of(source)
+        return not content or is_same_content(
+            remembered(preparation.folder.with_suffix(".of"), lambda: content), content
+        )
 
     def known_stores(self) -> list[Store] | None:
         return self.prepare() if all(each.is_done() for each in self._preparations) else None
@@ -192,13 +241,16 @@ class LazyFeed(Feed):
 
     @cached_property
     def _stores(self) -> list[Store]:
-        return [each.open() for each in self._preparations]
+        stores = [each.open() for each in self._preparations]
+        for source, each in enumerate(self._preparations):
+            self._has_measured(each, source)
+        return stores
 
     def windows(self, epoch: int) -> Iterator[Window]:
-        for first_step, places in self._stretches():
-            nth, sequences = self._sequence_numbers(self._order.at(places, epoch))
-            edges = np.append(places[:: self.global_batch_size], places[-1] + 1)
-            yield Window(first_step, np.searchsorted(places[nth], edges), sequences, places[nth])
+        def members(_: Stage, places: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+            return self._sequence_numbers(self._order.at(places, epoch))[::-1]
+
+        return Plan(self.timeline, members).windows(epoch)
 
     @cached_property
     def _row_keys(self) -> np.ndarray:
@@ -219,16 +271,27 @@ class LazyFeed(Feed):
         nth, offset = expand(end - first)
         return nth, first[nth] + offset
 
-    def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int) -> np.ndarray:
-        if not len(packs):
-            return np.zeros(0, np.int64)
-        by_rank = self._places_by_rank(int(packs[0]) // self.global_batch_size, world_size)
+    def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int, position: Position) -> np.ndarray:
+        by_rank = self._places_by_rank(position, world_size)
         ranks = expand(np.array(list(map(len, by_rank))))[0]
-        return ranks[np.argsort(np.concatenate(by_rank))][packs % self.global_batch_size]
+        return ranks[np.argsort(np.concatenate(by_rank))][packs - self.timeline.first_place(position)]
+
+    def _own_changes(self, saved: Mapping[str, Any]) -> Changes:
+        changes = self._setting_changes(saved, _SHARDS)
+        for inputs, was, now in zip(
+            self.inputs, saved.get(_SHARDS, ()), self._fingerprint.get(_SHARDS, ()), strict=False
+        ):
+            if not changes and not is_same_content(was, now):
+                changes.append(
+                    change(f"data of {inputs[0].name}", *(f"of checksum {digest(each)[:8]}" for each in (was, now)))
+                )
+        return Changes([], changes)
 
     def _own_fingerprint(self) -> dict[str, Any]:
         options = self.config.dataset.token_options()
         for harmless in ("chat_template", "on_bad_row"):  # The first may be a path, and its text is counted.
             options.pop(harmless, None)
         rules = [options, self._encoder.chat_template_text, self._encoder.preprocessing.own_digest()]
-        return {"data": self._reader.digest, "templates and options": digest(rules), **self._order.fingerprint()}
+        shards = [self._reader.content_of(source) for source in range(len(self.inputs))]
+        own = {"data": self._reader.digest, "templates and options": digest(rules), **self._order.fingerprint()}
+        return {**own, _SHARDS: shards} if any(shards) else own

@@ -17,7 +17,7 @@ def open_feed(config: LoaderConfig, tokenizer: Any, global_batch_size: int, *, m
     """`may_download` allows a pass over remote data, for the lengths that packing needs."""
     dataset, common = config.dataset, (config, Tokenizer(tokenizer), global_batch_size)
     if dataset.is_streamed:
-        rows = StreamRows(dataset.stream_keys().values())
+        rows = StreamRows(dataset.stream_keys().values(), dataset.cache)
         from padless.feeds.stream_order import StreamOrder  # Streaming is optional, and takes seconds to import.
 
         feed = (
@@ -40,6 +40,5 @@ def open_feed(config: LoaderConfig, tokenizer: Any, global_batch_size: int, *, m
         index = LineIndex(locate(dataset.location), dataset.cache)
         feed = LazyFeed(*common, index)
         feed.follow(ComputedOrder(len(index), config.seed if dataset.shuffle else None))
-        feed.whole_passes = None if config.drop_last else [1]
         return feed
     return PreparedFeed(*common)

@@ -11,13 +11,14 @@ from padless.examples.encoded import Account
 from padless.examples.tokenizer import Tokenizer
 from padless.feeds.feed import Item, Rows
 from padless.feeds.lazy import LazyFeed
-from padless.plan.order import ORDER_VERSION, shuffled
+from padless.plan.order import shuffled
 from padless.plan.packing import Packing
 from padless.plan.permutation import derive_key
 from padless.sources.streams import StreamRows
 from padless.store.catalogue import Catalogue
 from padless.store.reader import Store
-from padless.util.disk import atomic_write, make_once, map_array
+from padless.util.checked import CheckedArray, make_once, write_sums
+from padless.util.disk import atomic_write
 from padless.util.errors import PadlessError
 from padless.util.ranges import bounds_of, expand, find_in_runs
 
@@ -26,9 +27,7 @@ class ShardPacks:
     """One stream's packs, kept beside its lengths."""
 
     def __init__(self, store: Store, rows_per_shard: np.ndarray, capacity: int) -> None:
-        members, ends, counts = (
-            store.folder / f"packs.v{ORDER_VERSION}.{name}" for name in ("members", "ends", "counts")
-        )
+        members, ends, counts = (store.folder / f"packs.v1.{name}" for name in ("members", "ends", "counts"))
 
         def write(counts_out: BinaryIO) -> None:
             with atomic_write(ends) as ends_out, atomic_write(members) as members_out:
@@ -37,9 +36,13 @@ class ShardPacks:
                     members_out.write((first + sequences).astype("<i8").data)
                     ends_out.write((first + np.cumsum(sizes)).astype("<i8").data)
                     counts_out.write(len(sizes).to_bytes(8, "little"))
+            write_sums(ends)
+            write_sums(members)
 
         make_once(counts, store.folder, write)  # It gets its name last, so it vouches for the other two.
-        self._members, self._bounds, self.per_shard = (map_array(path, "<i8") for path in (members, ends, counts))
+        remedy = "Delete the files packs.* there to make them again."
+        self._members, self._bounds, per_shard = (CheckedArray(path, "<i8", remedy) for path in (members, ends, counts))
+        self.per_shard = per_shard.whole().copy()
 
     def members(self, packs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         nth, offset = expand(self._bounds[packs + 1] - self._bounds[packs])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from streaming import Stream, StreamingDataset
@@ -12,13 +12,15 @@ from streaming.base.util import number_abbrev_to_int
 from streaming.base.world import World
 
 from padless.config.dataset import StreamingKeys, StreamKeys
-from padless.plan.order import ORDER_VERSION
-from padless.util.disk import digest, make_once, map_array
+from padless.util.checked import CheckedArray, make_once
+from padless.util.disk import digest
 from padless.util.errors import PadlessError
 from padless.util.ranges import bounds_of
 
 _ORDER_KEYS = ("sampling_method", "sampling_granularity", "partition_algo", "num_canonical_nodes", "shuffle_algo")
 _WEIGHTS = {"proportion", "repeat", "choose"}
+_FILE_VERSION = 1
+_WORTH_A_FILE = 1 << 18  # Samples in an epoch.
 
 
 class _Shape:
@@ -62,7 +64,7 @@ def _without_repeats(ids: np.ndarray) -> np.ndarray:
 
 
 class StreamOrder:
-    """Each epoch's order is made once, into a file that the ranks and workers of a node share."""
+    """A long epoch's order is made once, into a file that the ranks and workers of a node share."""
 
     def __init__(
         self,
@@ -90,7 +92,7 @@ class StreamOrder:
             "epoch_seed_change": shuffle and dataset.sampling_method == "balanced",
         }
         weights = [stream.model_dump(include=_WEIGHTS, exclude_none=True) for stream in streams]
-        self._epoch: tuple[int, np.ndarray] | None = None
+        self._epoch: tuple[int, np.ndarray | CheckedArray] | None = None
         try:
             epoch_size = number_abbrev_to_int(dataset.epoch_size) if dataset.epoch_size else None
             self._settings: dict[str, Any] = {
@@ -101,7 +103,7 @@ class StreamOrder:
             }
             self._shape = _Shape(self._settings, samples_per_shard)
             self._probe = self._probe_digest()
-            self._name = digest([ORDER_VERSION, self._settings, self._probe, [s.tolist() for s in samples_per_shard]])
+            self._name = digest([_FILE_VERSION, self._settings, self._probe, [s.tolist() for s in samples_per_shard]])
             if self.lanes > self._shape.epoch_size > 0:
                 raise ValueError(f"`num_canonical_nodes` is over the {self._shape.epoch_size} samples of an epoch")
             is_plain = self._method == "random" and not self._is_evaluation
@@ -135,13 +137,23 @@ class StreamOrder:
             self._epoch = epoch, self._load(epoch)
         return self._epoch[1][places]
 
-    def _load(self, epoch: int) -> np.ndarray:
-        def write(output: BinaryIO) -> None:
-            ids = self._shape.order(self._method, epoch)
-            output.write((_without_repeats(ids) if self._is_evaluation else ids).astype("<i8").data)
+    @property
+    def whole_passes(self) -> list[int] | None:
+        repeats = [stream.repeat for stream in self._shape.streams]
+        if self._method != "random" or any(each != int(each) for each in repeats):
+            return None
+        return [min(int(each), 1) if self._is_evaluation else int(each) for each in repeats]
 
+    def _load(self, epoch: int) -> np.ndarray | CheckedArray:
+        def make() -> np.ndarray:
+            ids = self._shape.order(self._method, epoch)
+            return (_without_repeats(ids) if self._is_evaluation else ids).astype("<i8")
+
+        if self._shape.epoch_size < _WORTH_A_FILE:
+            return make()
         path = self._cache / "orders" / self._name / f"{'evaluation' if self._is_evaluation else epoch}.bin"
-        return map_array(make_once(path, self._cache, write), "<i8")
+        make_once(path, self._cache, lambda output: output.write(make().data))
+        return CheckedArray(path, "<i8", "Delete both to make the order again.")
 
     def fingerprint(self) -> dict[str, Any]:
         settings = self._settings

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from padless.config.dataset import FinetuningConfig
 from padless.feeds.feed import Feed
+from padless.util.errors import counted
 
 _LARGE_SHARE = 0.05
 _ROWS_NAMED = 5
@@ -43,7 +44,8 @@ _ROW_WARNINGS = {
 
 
 def _rows(ledger: Counter[str], fate: str) -> str:
-    return f"{ledger[f'{fate}_rows']:,} of {ledger['rows']:,} rows were {fate}"
+    count = ledger[f"{fate}_rows"]
+    return f"{count:,} of {counted(ledger['rows'], 'row')} {'was' if count == 1 else 'were'} {fate}"
 
 
 def ledger_warnings(feed: Feed) -> Iterator[str]:

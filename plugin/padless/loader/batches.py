@@ -6,7 +6,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,18 +17,17 @@ from padless.batches.flat import LOSS_WEIGHTS, Batch, is_flat
 from padless.batches.layout import LayoutOptions
 from padless.batches.tally import TALLY, Tally, with_host_row
 from padless.config.loader import LoaderConfig
-from padless.feeds.feed import RankSequences
+from padless.feeds.feed import REFERENCE, RankSequences
 from padless.feeds.opening import open_feed
 from padless.feeds.warnings import ledger_warnings, row_warnings
 from padless.loader.distributed import all_finish_together
 from padless.loader.microbatches import Splitter
-from padless.loader.state import Position, load_state, save_state
+from padless.loader.state import Wording, load_state, save_state
 from padless.model.runner import FlatRunner
 from padless.plan.dealing import count_data_ranks
 from padless.plan.splitting import Load
+from padless.plan.timeline import Position
 from padless.util.errors import PadlessError, notice
-
-_REFERENCE = "reference"
 
 
 def make_batch(own: RankSequences, collator: Collator, epoch: int, *, has_pairs: bool = False) -> Batch:
@@ -42,6 +40,7 @@ def make_batch(own: RankSequences, collator: Collator, epoch: int, *, has_pairs:
         tally.is_later = [number > 0 for paths in examples for number in range(len(paths))]
         tally.repeated = [common for each in own.sequences for _, common in ((0, 0), *each.forks)]
     tally.peers, tally.step_targets, tally.ledger = own.peers, own.step_targets, own.ledger
+    tally.origins = own.origins
     if has_pairs:
         tally.has_pairs, tally.keys = True, [each.key() for each in sequences]
         tally.weights = [1.0 if each.weights is None else float(each.weights[each.mask][0]) for each in sequences]
@@ -91,11 +90,14 @@ class RankBatches(Dataset):
         self.split = Splitter(self.collator, dataset.max_seq_len, shares_prefixes=config.shares_prefixes)
 
     def __len__(self) -> int:
-        return self.feed.steps_per_epoch
+        return self.steps_in(self.feed.course.resumed_at.epoch)
+
+    def steps_in(self, epoch: int) -> int:
+        return self.feed.timeline.steps_in(epoch)
 
     def __getitem__(self, position: Position) -> Batch:
         batch = self.of_rank(self.data_rank, position)
-        batch[TALLY].is_replica = self._replica > 0
+        batch[TALLY].is_replica, batch[TALLY].is_skipped = self._replica > 0, position in self.feed.timeline.skipped
         if self.data_ranks == 1:  # There is nobody to ask.
             tally = batch[TALLY]
             tally.peers, tally.step_targets = [Load(tally.lengths, tally.targets)], tally.loss_terms
@@ -113,16 +115,15 @@ class RankBatches(Dataset):
             return runner.layout_options(runner.backbone.inner.training and not keys.evaluation)
         return LayoutOptions(bool(keys.share_prefixes)) if keys.given("share_prefixes") else None
 
-    @cached_property
-    def fingerprint(self) -> dict[str, Any]:
-        return self.feed.fingerprint()
-
     def save_state(self, position: Position) -> dict[str, Any]:
-        return save_state(position, {**self.fingerprint, **({_REFERENCE: self.reference} if self.reference else {})})
+        with self._lock:
+            fingerprint = self.feed.fingerprint(position)
+        return save_state(position, {**fingerprint, **({REFERENCE: self.reference} if self.reference else {})})
 
-    def load_state(self, state: Any, how_to_start_afresh: str) -> Position:
-        position = load_state(state, self.fingerprint, how_to_start_afresh)
-        self.reference = json.loads(state["fingerprint"]).get(_REFERENCE) or self.reference
+    def load_state(self, state: Any, wording: Wording) -> Position:
+        with self._lock:
+            position = load_state(state, self.feed, wording)
+        self.reference = json.loads(state["fingerprint"]).get(REFERENCE) or self.reference
         return position
 
 
@@ -162,7 +163,7 @@ class BatchLoader(DataLoader):
             generator=torch.Generator(),  # Otherwise opening an epoch would draw from the model's random stream.
             **(workers if keys.num_workers else {}),
         )
-        self._are_workers_busy = False
+        self._are_workers_busy, self._timeline_of_workers = False, batches.feed.timeline
 
     def read(self, first: Position, end: int) -> Iterator[Batch]:
         """From `first` up to the step `end` of its epoch."""
@@ -179,6 +180,8 @@ class BatchLoader(DataLoader):
         elif self._are_workers_busy or not (self.num_workers or self.pin_memory):
             yield from map(self.dataset.__getitem__, positions)
         else:
+            if self._timeline_of_workers is not self.dataset.feed.timeline:  # They have the one that they forked with.
+                self._iterator, self._timeline_of_workers = None, self.dataset.feed.timeline
             self.sampler.first, self.sampler.end, self._are_workers_busy = first, end, True
             try:
                 yield from super().__iter__()

@@ -3,19 +3,20 @@
 import json
 from typing import Any, NamedTuple
 
-from padless.feeds.feed import describe_changes
+from padless.feeds.feed import Feed
 from padless.plan.order import ORDER_VERSION
-from padless.util.errors import PadlessError
+from padless.plan.timeline import Position
+from padless.util.errors import PadlessError, notice
 
 # The keys of the state never change, since a sharded checkpoint is loaded into a template of them.
 STATE_VERSION = 1
 
 
-class Position(NamedTuple):
-    """The next step. Both count from 0."""
+class Wording(NamedTuple):
+    """What a message calls things, under one host."""
 
-    epoch: int = 0
-    step: int = 0
+    batch_size_key: str
+    how_to_start_afresh: str
 
 
 def save_state(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
@@ -24,22 +25,36 @@ def save_state(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any
         "order_version": ORDER_VERSION,
         "epoch": position.epoch,
         "step": position.step,
-        "fingerprint": json.dumps(fingerprint),
+        "fingerprint": json.dumps(fingerprint, separators=(",", ":")),
     }
 
 
-def load_state(state: Any, fingerprint: dict[str, Any], how_to_start_afresh: str) -> Position:
+def load_state(state: Any, feed: Feed, wording: Wording) -> Position:
+    """The feed goes on from there."""
+    afresh = wording.how_to_start_afresh
     if not isinstance(state, dict) or "padless_state_version" not in state:
-        raise stock_checkpoint_error(how_to_start_afresh)
+        raise stock_checkpoint_error(afresh)
     if state["padless_state_version"] > STATE_VERSION or state["order_version"] > ORDER_VERSION:
+        raise PadlessError(f"This checkpoint was written by a later padless. Upgrade to resume it. {afresh}")
+    saved, position = json.loads(state["fingerprint"]), Position(state["epoch"], state["step"])
+    changes = feed.changes_since(saved, wording.batch_size_key)
+    listed = "".join(f"\n  {each}" for each in (*changes.others, *changes.continuable))
+    if changes.others:
         raise PadlessError(
-            f"This checkpoint was written by a later padless. Upgrade to resume it. {how_to_start_afresh}"
+            f"This checkpoint cannot resume in the same order, since these have changed:{listed}\nRestore them. "
+            "`on_change: continue` serves only another batch size, and with prepared data other weights or sources. "
+            f"{afresh}"
         )
-    if changes := describe_changes(json.loads(state["fingerprint"]), fingerprint):
+    if changes.continuable and feed.config.dataset.on_change != "continue":
         raise PadlessError(
-            f"This checkpoint cannot resume in the same order: {changes}. Restore what changed. {how_to_start_afresh}"
+            f"This checkpoint cannot resume in the same order, since these have changed:{listed}\nRestore them, or "
+            "set `on_change: continue` under `dataset`: each source then goes on from where it was, with the new "
+            f"batch size and mix. {afresh}"
         )
-    return Position(state["epoch"], state["step"])
+    feed.resume(saved, position)
+    if changes.continuable:
+        notice(f"From step {feed.timeline.steps_before(position) + 1}, the run goes on with these changes:{listed}")
+    return position
 
 
 def stock_checkpoint_error(how_to_start_afresh: str) -> PadlessError:

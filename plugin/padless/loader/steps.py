@@ -7,18 +7,20 @@ from padless.batches.collators import BUILT_IN
 from padless.batches.flat import Batch
 from padless.batches.tally import TALLY, with_tally
 from padless.config.loader import KINDS, parse_loader
+from padless.config.times import parse_duration
 from padless.loader.batches import BatchLoader, Positions, RankBatches
 from padless.loader.distributed import has_peers, rank_and_world_size, reduce_over_ranks
-from padless.loader.state import Position
+from padless.loader.state import Wording
+from padless.plan.timeline import Position
 from padless.util.errors import PadlessError, suggest
 
 __all__ = ["Steps"]
 
-_AFRESH = "To start the data afresh, load no state."
+_WORDING = Wording("global_batch_size", "To start the data afresh, load no state.")
 
 
 class Step:
-    """This rank's microbatches of one optimizer update. Every rank has as many."""
+    """This rank's microbatches of one optimizer update. Every rank has as many, and a skipped step none."""
 
     def __init__(self, microbatches: list[Batch], targets: int, when_done: Callable[[], None]) -> None:
         self._microbatches, self._when_done = microbatches, when_done
@@ -40,7 +42,8 @@ class Steps:
 
     `microbatch_size` counts rows of `max_seq_len` tokens, and by default a rank's whole batch is one microbatch.
     `rank` and `world_size` are those of torch's default process group, unless they are given. `model` is the
-    `FlatModel` that is fed, which by default is the one that was made or run last.
+    `FlatModel` that is fed, which by default is the one that was made or run last. `max_duration`, such as
+    `2ep` or `1000ba`, is needed only where `stages` has a fraction of the run.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Steps:
         rank: int | None = None,
         world_size: int | None = None,
         model: Any = None,
+        max_duration: str | int | None = None,
         **keys: Any,
     ) -> None:
         if kind not in KINDS:
@@ -76,13 +80,16 @@ class Steps:
             raise PadlessError(f"`model` must be a `FlatModel`, not {type(model).__name__}.")
         self._config = parse_loader(KINDS[kind], {"dataset": dataset, **keys}, "Steps")
         self._batches = RankBatches(self._config, tokenizer, global_batch_size, rank, world_size)
+        self._batches.feed.course.set_length(parse_duration(max_duration), None)
+        if self._batches.feed.course.lacks_duration:
+            raise PadlessError("A stage at a fraction of the run needs `max_duration`, in ep, ba or tok.")
         self._loader = BatchLoader(self._batches, Positions(self._batches))
         self._microbatch_size = microbatch_size or 1
         self._after_last_given = self._first_not_done = Position()
 
     def __len__(self) -> int:
-        """The steps of a whole epoch."""
-        return len(self._batches)
+        """All the steps of the current epoch."""
+        return self._batches.steps_in(self.epoch)
 
     @property
     def epoch(self) -> int:
@@ -94,7 +101,7 @@ class Steps:
         if self._batches.settled_reference not in (None, self._batches.reference):
             raise PadlessError("This state has another reference. Call `compute_reference` after loading it.")
         epoch, first = Position() if self._config.keys.evaluation else self._first_not_done
-        for number, batch in enumerate(self._loader.read(Position(epoch, first), len(self)), first):
+        for number, batch in enumerate(self._loader.read(Position(epoch, first), self._batches.steps_in(epoch)), first):
             self._after_last_given = following = self._normalised(Position(epoch, number + 1))
 
             def mark_done(following: Position = following) -> None:
@@ -109,13 +116,15 @@ class Steps:
         return self._batches.save_state(self._after_last_given)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        position = self._batches.load_state(state, _AFRESH)
+        position = self._batches.load_state(state, _WORDING)
         self._after_last_given = self._first_not_done = self._normalised(position)
 
     def _normalised(self, position: Position) -> Position:
-        return position if position.step < len(self) else Position(position.epoch + 1, 0)
+        return self._batches.feed.timeline.normalised(position)
 
     def _step(self, batch: Batch, position: Position, when_done: Callable[[], None]) -> Step:
+        if batch[TALLY].is_skipped:
+            return Step([], 0, when_done)
         batch = self._with_step_counts(batch, position)
         targets = batch[TALLY].step_targets
         # DDP and FSDP average the ranks' gradients.

@@ -7,7 +7,7 @@ import numpy as np
 
 from padless.plan.mixing import Mix
 from padless.plan.permutation import scramble
-from padless.store.lengths import Lengths
+from padless.store.lengths import Lengths, lengths_of
 from padless.util.ranges import bounds_of, expand
 
 _BLOCK = 16  # Prefixes are compared in blocks of this many tokens.
@@ -70,7 +70,7 @@ def group_source(
     sizes = np.minimum(lengths[order], capacity) if counts_tokens else np.ones_like(order)
     bounds = cut_groups(common, sizes, capacity)
     sizes, weights = (np.diff(bounds_of(each)[bounds]) for each in (sizes, weights[order]))
-    return SourceGroups(order, bounds, Lengths(np.bincount(sizes), np.argsort(sizes, kind="stable"), weights))
+    return SourceGroups(order, bounds, lengths_of(sizes, weights))
 
 
 class Groups:
@@ -93,8 +93,15 @@ class Groups:
     def __len__(self) -> int:
         return len(self._mix)
 
-    def members(self, items: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The sequences of these items; and for each, its item's index in `items` and its place in the group."""
+    def members(self, items: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The sequences of these items, and for each its item's index in `items`."""
         groups = self._mix.sequences(items, epoch)
-        item, place = expand(self._bounds[groups + 1] - self._bounds[groups])
-        return self._order[self._bounds[groups][item] + place], item, place
+        item, offset = expand(self._bounds[groups + 1] - self._bounds[groups])
+        return self._order[self._bounds[groups][item] + offset], item
+
+    def members_at(self, items: np.ndarray, offsets: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The same for one sequence of each item, where its group has that many."""
+        groups = self._mix.sequences(items, epoch)
+        places = self._bounds[groups] + offsets
+        item = np.flatnonzero(places < self._bounds[groups + 1])
+        return self._order[places[item]], item

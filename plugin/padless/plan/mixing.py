@@ -30,10 +30,10 @@ class _WholePasses:
 
 
 class _PartialPass:
-    """A part of a source: one sequence from each stratum of neighbours by length, taking turns by epoch.
+    """A part of a source in version 1 of the order: one sequence from each stratum of neighbours by length.
 
-    An item is a stratum, planned at the length of its longest member. So every epoch has the same histogram, and so
-    the same number of steps, and yet every sequence gets its turn.
+    An item is a stratum, planned at the length of its longest member, so that every epoch has the same histogram.
+    Only runs that began in that version use it, since it lets some sequences wait for many epochs.
     """
 
     def __init__(self, lengths: Lengths, fraction: float, key: np.uint64) -> None:

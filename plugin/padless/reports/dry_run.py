@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +15,11 @@ from padless.feeds.prepared import PreparedFeed
 from padless.feeds.warnings import ledger_warnings
 from padless.plan.dealing import cost, sequences_by_rank
 from padless.plan.splitting import Load
+from padless.plan.timeline import Position
 from padless.reports.run import Run
-from padless.store.catalogue import Catalogue
+from padless.reports.stages import stage_report
 from padless.store.reader import Store
+from padless.util.errors import PadlessError, counted
 
 _MOST_STEPS_EXAMINED, _MOST_SEQUENCES_EXAMINED = 3000, 100_000
 _MOST_SEQUENCES_GROUPED = 2_000_000
@@ -25,28 +28,38 @@ _HISTOGRAM_BINS = 12
 
 
 def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
-    """Counts are those of the first epoch."""
-    feed, stores = run.feed, run.feed.known_stores()
-    report: dict[str, Any] = {"steps_per_epoch": run.steps_per_epoch, "global_batch_size": feed.global_batch_size}
-    report["run"] = {"max_duration": str(run.duration), **run.totals()._asdict()}
-    report["steps"] = report["run"]["steps"]
+    """Counts are those of the first epoch that the present settings have in full."""
+    feed, stores, epoch = run.feed, run.feed.known_stores(), run.present_epoch
+    report: dict[str, Any] = {
+        "steps_per_epoch": feed.timeline.steps_in(epoch),
+        "global_batch_size": feed.global_batch_size,
+    }
+    steps, samples, all_tokens, is_estimate = run.totals()
+    report["run"] = {"max_duration": str(run.duration), "steps": steps, "samples": samples, "tokens": all_tokens}
+    report.update(steps=steps, stages=stage_report(run, steps))
     if stores is None:
         unknown = "Lengths are not known until `padless prepare` has read the data once."
         return {**report, "examples": None, "fill": None, "tokens": dict.fromkeys(TOKEN_ENTRIES), "warnings": [unknown]}
 
-    sequences, tokens, trained, packs = _first_epoch(feed, stores)
+    sequences, tokens, trained, packs = _count_epoch(feed, stores, epoch)
     ledger = {key: sum(store.ledger[key] for store in stores) for key in (*TOKEN_ENTRIES, "rows", "examples")}
     is_mix, fed = _is_mix(feed), int(tokens.sum())
-    left_over = 0 if is_mix else ledger["trained"] + ledger["context"] - fed
+    skipped = {each: feed.left_out(each) for each in feed.timeline.skipped}
+    skipped_now = sum((own for each, own in skipped.items() if each.epoch == epoch), Counter[str]())
+    left_over = 0 if is_mix else ledger["trained"] + ledger["context"] - fed - skipped_now["skipped_tokens"]
     entries = {"trained": int(trained.sum()), "context": fed - int(trained.sum()), "truncated": ledger["truncated"]}
-    entries["dropped"] = ledger["dropped"] + left_over
+    entries["dropped"] = ledger["dropped"] + left_over + skipped_now["skipped_tokens"]
     warnings = list(ledger_warnings(feed))
+    if is_estimate:
+        warnings.append("The run has so many epochs that its totals are estimated from the first few hundred.")
     if left_over:
-        count = sum(map(len, stores)) - int(sequences.sum())
+        count = sum(map(len, stores)) - int(sequences.sum()) - skipped_now["skipped_sequences"]
         warnings.append(
-            f"{count:,} sequences do not fill a last step, and are dropped from each epoch. See `drop_last`."
+            f"Each epoch drops {counted(count, 'sequence')}. See `drop_last` and `train_subset_num_batches`."
         )
-    arguments = run, Catalogue(stores), int(sequences.sum()), fed
+    if not fed:
+        raise PadlessError("`skip_steps` leaves nothing of the first epoch. Name fewer steps.")
+    arguments = run, int(sequences.sum()), fed
     examined, grouped = _examine_steps(*arguments), _computed_if_grouped(*arguments)
     if grouped and (gain := examined["computed_tokens"] / grouped) >= _WORTH_GROUPING:
         warnings.append(
@@ -77,6 +90,8 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
                 "rows_of_other_side",
             )
         },
+        "skipped_steps": len(skipped),
+        **{key: sum(each[key] for each in skipped.values()) for key in ("skipped_sequences", "skipped_tokens")},
         "listed_rows": list(itertools.islice(notes, most_listed)),
         "warnings": warnings,
     }
@@ -88,17 +103,18 @@ def _is_mix(feed: Feed) -> bool:
         return bool(dataset.epoch_size) or any(
             s.given("proportion", "repeat", "choose") for s in dataset.stream_keys().values()
         )
-    return any(source.keys.weight or source.keys.repeat not in (None, 1) for source in feed.config.sources)
+    has_weights = any(source.keys.weight or source.keys.repeat not in (None, 1) for source in feed.config.sources)
+    return has_weights or len(feed.timeline.stages) > 1
 
 
-def _first_epoch(feed: Feed, stores: list[Store]) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+def _count_epoch(feed: Feed, stores: list[Store], epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Each source's sequences, tokens and trained tokens; and the number of packs."""
     if feed.whole_passes and isinstance(feed, PreparedFeed):
         counts = np.array([[len(s), s.ledger["trained"] + s.ledger["context"], s.ledger["trained"]] for s in stores])
         sequences, tokens, trained = counts.T * feed.whole_passes
-        return sequences, tokens, trained, feed.packs_per_epoch
-    catalogue, counts, packs = Catalogue(stores), np.zeros((3, len(stores)), np.int64), 0
-    for window in feed.windows(0):
+        return sequences, tokens, trained, feed.timeline.epoch_size(0)
+    catalogue, counts, packs = feed.catalogue(), np.zeros((3, len(stores)), np.int64), 0
+    for window in feed.windows(epoch):
         sources, records = catalogue.records(window.sequences)
         for total, weights in zip(counts, (None, records["length"], records["trained"]), strict=True):
             total += np.bincount(sources, weights, len(stores)).astype(np.int64)
@@ -133,30 +149,30 @@ def _sources(
             "examples": store.ledger["examples"],
             "tokens": {key: store.ledger[key] for key in TOKEN_ENTRIES},
         }
-        for index, (name, store) in enumerate(zip(feed.source_names, stores, strict=True))
+        for index, (name, store) in enumerate(zip(feed.source_names, stores, strict=False))
     ]
 
 
-def _first_steps(feed: Feed) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _first_steps(feed: Feed, epoch: int) -> Iterator[tuple[np.ndarray, np.ndarray, Position]]:
     seen = 0
-    for window in feed.windows(0):
+    for window in feed.windows(epoch):
         for step, (start, end) in enumerate(itertools.pairwise(window.bounds.tolist()), window.first_step):
             if step >= _MOST_STEPS_EXAMINED or seen >= _MOST_SEQUENCES_EXAMINED:
                 return
             seen += end - start
-            yield window.sequences[start:end], window.packs[start:end]
+            yield window.sequences[start:end], window.packs[start:end], Position(epoch, step)
 
 
-def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> dict[str, Any]:
+def _examine_steps(run: Run, sequences: int, fed: int) -> dict[str, Any]:
     """What depends on the deal. In a long epoch, the first steps stand for all."""
-    feed, limit = run.feed, run.feed.config.dataset.max_seq_len
+    feed, catalogue, limit = run.feed, run.feed.catalogue(), run.feed.config.dataset.max_seq_len
     device_batch = max(1, feed.global_batch_size // run.data_ranks)
     budget = min(run.microbatch_size or device_batch, device_batch) * limit
     busy: list[tuple[float, float]] = []
     real = computed = to_longest = 0
-    for numbers, packs in (step for step in _first_steps(feed) if len(step[0])):
+    for numbers, packs, position in (step for step in _first_steps(feed, run.present_epoch) if len(step[0])):
         lengths = catalogue.lengths(numbers)
-        by_rank = sequences_by_rank(feed.owners(numbers, packs, run.data_ranks), run.data_ranks)
+        by_rank = sequences_by_rank(feed.owners(numbers, packs, run.data_ranks, position), run.data_ranks)
         real += int(lengths.sum())
         parts = np.split(lengths, range(device_batch, len(lengths), device_batch))
         to_longest += sum(len(part) * int(part.max()) for part in parts)
@@ -187,12 +203,12 @@ def _examine_steps(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> 
     }
 
 
-def _computed_if_grouped(run: Run, catalogue: Catalogue, sequences: int, fed: int) -> int | None:
+def _computed_if_grouped(run: Run, sequences: int, fed: int) -> int | None:
     """With `group_by_prefix: true`, where that is not set and could be."""
     config = run.feed.config
     may_group = isinstance(run.feed, PreparedFeed) and config.shares_prefixes and not config.dataset.group_by_prefix
-    if not may_group or len(catalogue) > _MOST_SEQUENCES_GROUPED:
+    if not may_group or len(run.feed.catalogue()) > _MOST_SEQUENCES_GROUPED:
         return None
     grouped = dataclasses.replace(config, dataset=config.dataset.model_copy(update={"group_by_prefix": True}))
     feed = PreparedFeed(grouped, run.feed.tokenizer, run.feed.global_batch_size)
-    return _examine_steps(dataclasses.replace(run, feed=feed), catalogue, sequences, fed)["computed_tokens"]
+    return _examine_steps(dataclasses.replace(run, feed=feed), sequences, fed)["computed_tokens"]

@@ -1,7 +1,10 @@
 """Reports as plain text."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from padless.util.errors import counted
 
 _BAR_WIDTH = 40
 
@@ -13,8 +16,8 @@ def harmless(text: str) -> str:
 
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     run = plan["run"]
-    counted = "" if run["tokens"] is None else f": {run['samples']:,} sequences, {run['tokens']:,} tokens"
-    yield f"Steps       {plan['steps_per_epoch']:,} an epoch; {run['steps']:,} for {run['max_duration']}{counted}"
+    totals = "" if run["tokens"] is None else f": {counted(run['samples'], 'sequence')}, {run['tokens']:,} tokens"
+    yield f"Steps       {plan['steps_per_epoch']:,} an epoch; {run['steps']:,} for {run['max_duration']}{totals}"
     if plan["examples"] is not None:
         yield from _epoch_lines(plan)
     for warning in plan["warnings"]:
@@ -24,8 +27,9 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
 def _epoch_lines(plan: dict[str, Any]) -> Iterator[str]:
     tokens, padding = plan["tokens"], plan["stock_padding"]
     fed = tokens["trained"] + tokens["context"]
-    yield f"Data        {plan['rows']:,} rows, {plan['examples']:,} examples, {plan['sequences']:,} sequences an epoch"
-    yield f"Fill        {plan['fill']:.1%} of {plan['packs']:,} packs x max_seq_len"
+    sizes = (counted(plan[f"{noun}s"], noun) for noun in ("row", "example", "sequence"))
+    yield f"Data        {', '.join(sizes)} an epoch"
+    yield f"Fill        {plan['fill']:.1%} of {counted(plan['packs'], 'pack')} x max_seq_len"
     yield f"Balance     {plan['rank_balance']:.1%} busy, with a world size of {plan['world_size']}"
     yield f"Computed    {plan['computed_tokens']:,} tokens, for {fed:,} fed"
     yield (
@@ -45,6 +49,11 @@ def _epoch_lines(plan: dict[str, Any]) -> Iterator[str]:
         for each in plan["sources"]:
             asked = "-" if each["asked_share"] is None else f"{each['asked_share']:.1%}"
             yield f"  {each['name']:<24}{asked:>8}{each['share']:>8.1%}{each['repeats']:>9.2f}"
+    if plan["stages"][1:]:
+        yield from _stage_lines(plan["stages"])
+    if plan["skipped_steps"]:
+        left_out = f"{counted(plan['skipped_sequences'], 'sequence')} of {plan['skipped_tokens']:,} tokens"
+        yield f"\nSkipped     {counted(plan['skipped_steps'], 'step')}, with {left_out}"
     counts = {fate: plan[f"{fate}_rows"] for fate in ("truncated", "dropped", "skipped")}
     counts |= {"flagged": plan["flagged_rows"]} if plan["flagged_rows"] else {}
     if any(counts.values()):
@@ -53,6 +62,19 @@ def _epoch_lines(plan: dict[str, Any]) -> Iterator[str]:
             yield f"  {note['file']}, row {note['row']}: {note['fate']}: {note['reason']}"
         if (more := sum(counts.values()) - len(plan["listed_rows"])) > 0:
             yield f"  and {more:,} more: --rows N lists N of them"
+
+
+def _stage_lines(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+    yield f"\n{'Stages':<34}{'share':>8}{'repeats':>9}"
+    repeats = defaultdict[str, float](float)
+    for stage in stages:
+        yield f"  steps {stage['first_step']:,} to {stage['last_step']:,}, a batch of {stage['global_batch_size']:,}"
+        for each in stage["sources"]:
+            repeats[each["name"]] += each["repeats"]
+            yield f"    {each['name']:<30}{each['share']:>8.1%}{each['repeats']:>9.2f}"
+    if repeats:
+        yield "  the whole run"
+        yield from (f"    {name:<38}{count:>9.2f}" for name, count in repeats.items())
 
 
 def _place(entry: dict[str, Any]) -> str:

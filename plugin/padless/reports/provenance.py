@@ -1,7 +1,6 @@
 """`padless show` and `padless find`: from a step to its rows, and back."""
 
 import bisect
-import functools
 import itertools
 import os
 import re
@@ -11,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from padless.feeds.feed import Feed, Item, Rows
+from padless.plan.timeline import Position
 from padless.reports.run import Run
 from padless.sources.token_arrays import TokenArray
 from padless.util.errors import PadlessError, notice, suggest
 
 Entry = dict[str, Any]
+
+_DECODING_CONTEXT = 8
 
 
 def show(run: Run, step: int) -> list[Entry]:
@@ -25,7 +27,13 @@ def show(run: Run, step: int) -> list[Entry]:
         raise PadlessError(
             f"The run ends at step {last}. To look further, raise `max_duration`, as in max_duration={step}ba."
         )
-    epoch, place = divmod(step - 1, run.steps_per_epoch)
+    if run.feed.timeline.position(step - 1) in run.feed.timeline.skipped:
+        notice(f"Step {step} is in `skip_steps`, so it holds nothing.")
+    return entries_of_step(run, step)
+
+
+def entries_of_step(run: Run, step: int) -> list[Entry]:
+    epoch, place = run.feed.timeline.position(step - 1)
     items = [item._replace(sequence=path) for item in run.feed.items(epoch, place) for path in item.sequence.paths()]
     entries = _entries(run.feed, [(step, epoch, item) for item in items])
     for number, (entry, item) in enumerate(zip(entries, items, strict=True)):
@@ -45,6 +53,7 @@ def _decode(feed: Feed, tokens: np.ndarray) -> str:
 
 
 def _entries(feed: Feed, hits: Sequence[tuple[int, int, Item]]) -> list[Entry]:
+    timeline = feed.timeline
     entries: list[Entry] = [
         {
             "step": step,
@@ -55,7 +64,11 @@ def _entries(feed: Feed, hits: Sequence[tuple[int, int, Item]]) -> list[Entry]:
             "start": item.start,
             "end": item.start + len(item.sequence.tokens),
             "trained": int(item.sequence.trained().sum()),
-            **({"pack": item.pack % feed.global_batch_size + 1} if feed.config.dataset.packing else {}),
+            **(
+                {"pack": item.pack - timeline.first_place(timeline.position(step - 1)) + 1}
+                if feed.config.dataset.packing
+                else {}
+            ),
             **({"file_offset": item.offset} if isinstance(item.input, TokenArray) else {}),
         }
         for step, epoch, item in hits
@@ -98,7 +111,7 @@ def _inputs_named(feed: Feed, file: str | None) -> list[tuple[int, Any]]:
 def find_document(run: Run, name: str) -> list[Entry]:
     """By its id in the sidecar of a token array."""
     wanted = []
-    for source, store in enumerate(run.feed.known_stores() or ()):
+    for source, store in enumerate(run.feed.catalogue().stores if run.feed.known_stores() else ()):
         for file, array in enumerate(store.inputs):
             for start, end, found in array.document_ids() if isinstance(array, TokenArray) else ():
                 if found == name:
@@ -137,19 +150,25 @@ def _holders(feed: Feed, text: str) -> Iterator[Item]:
 def _pieces_with(feed: Feed, text: str, whole: str, tokens: np.ndarray, pieces: list[Item]) -> Iterator[Item]:
     """A row is searched as a whole, since the text may straddle two of its sequences."""
     ends = np.cumsum([len(item.sequence.tokens) for item in pieces[:-1]], dtype=np.int64).tolist()
-    characters = functools.cache(lambda end: len(_decode(feed, tokens[:end])))
+    # A token's text may depend on those just before it, so each piece is measured behind a few of them.
+    edges = [(max(0, start - _DECODING_CONTEXT), start, end) for start, end in itertools.pairwise([0, *ends])]
+    sizes = (
+        len(_decode(feed, tokens[lead:end])) - len(_decode(feed, tokens[lead:start])) for lead, start, end in edges
+    )
+    characters, given = list(itertools.accumulate(sizes)), 0
     for match in re.finditer(re.escape(text), whole):
-        first = bisect.bisect_right(ends, match.start(), key=characters)
-        yield from pieces[first : bisect.bisect_left(ends, match.end(), key=characters) + 1]
+        first = max(given, bisect.bisect_right(characters, match.start()))
+        given = bisect.bisect_left(characters, match.end()) + 1
+        yield from pieces[first:given]
 
 
 def _find(run: Run, wanted: Sequence[Rows], places: set[tuple[int, str, int, int]] | None = None) -> list[Entry]:
-    last, each_epoch = run.steps(), run.steps_per_epoch
+    last, timeline = run.steps(), run.feed.timeline
     hits = [
-        (epoch * each_epoch + place + 1, epoch, item)
-        for epoch in range(-(-last // each_epoch))
+        (step, epoch, item)
+        for epoch in range(timeline.position(max(last - 1, 0)).epoch + 1)
         for place, item in run.feed.find(wanted, epoch)
-        if place < min(each_epoch, last - epoch * each_epoch)
+        if (step := timeline.steps_before(Position(epoch, place)) + 1) <= last
         and (places is None or (item.source, item.input.name, item.row, item.start) in places)
     ]
     return _entries(run.feed, hits)

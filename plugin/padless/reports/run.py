@@ -1,17 +1,20 @@
 """A run as a number of steps, from its data and its duration."""
 
 import itertools
-import re
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from padless.config.times import Time, parse_duration
 from padless.feeds.feed import Feed
-from padless.store.catalogue import Catalogue
+from padless.plan.timeline import Position
 from padless.util.errors import PadlessError
 from padless.util.ranges import bounds_of
+
+_MOST_EPOCHS_COUNTED = 200  # In the last stage, where they differ. Their mean stands for any more.
 
 
 class Totals(NamedTuple):
@@ -20,6 +23,7 @@ class Totals(NamedTuple):
     steps: int
     samples: int | None
     tokens: int | None
+    is_estimate: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,34 +32,40 @@ class Run:
     duration: str | int = "1ep"
     data_ranks: int = 1
     microbatch_size: int | None = None
-    subset_steps: int = -1
 
     @property
-    def steps_per_epoch(self) -> int:
-        return min(self.subset_steps, self.feed.steps_per_epoch) if self.subset_steps > 0 else self.feed.steps_per_epoch
+    def present_epoch(self) -> int:
+        """The first that is whole with the present settings."""
+        epoch, step = self.feed.timeline.normalised(self.feed.course.resumed_at)
+        has_changed = any(Position() < each.start <= (epoch, step) for each in self.feed.timeline.stages)
+        return epoch + (step > 0) if has_changed else 0
 
-    def _amount_and_unit(self) -> tuple[int, str]:
-        found = re.fullmatch(
-            r"(\d[\d_]*(?:\.\d*)?(?:e\+?\d+)?)(ep|ba|sp|tok|)", str(self.duration).strip(), re.IGNORECASE
-        )
-        if not found:
+    def _goal(self) -> Time:
+        """In ba, sp or tok."""
+        if not (time := parse_duration(self.duration)):
             raise PadlessError(f"Steps cannot be counted for `max_duration: {self.duration}`. Use ep, ba, sp or tok.")
-        return int(float(found[1])), found[2].lower() or "ep"
+        return Time(self.feed.timeline.steps_before(Position(int(time.amount), 0)), "ba") if time.unit == "ep" else time
 
     def steps(self) -> int:
-        amount, unit = self._amount_and_unit()
-        return {"ep": amount * self.steps_per_epoch, "ba": amount}.get(unit) or self.totals().steps
+        amount, unit = self._goal()
+        return int(amount) if unit == "ba" else self.totals().steps
 
     def totals(self) -> Totals:
-        amount, unit = self._amount_and_unit()
-        column = {"sp": 1, "tok": 2}.get(unit, 0)
-        goal = amount * self.steps_per_epoch if unit == "ep" else amount
+        (amount, unit), timeline = self._goal(), self.feed.timeline
+        column, goal = {"sp": 1, "tok": 2}.get(unit, 0), int(amount)
         if column == 0 and self.feed.known_stores() is None:
             return Totals(goal, None, None)
         reached, whole_epoch = np.zeros(3, np.int64), self._whole_epoch()
         if whole_epoch is not None:
             reached += whole_epoch * (goal // whole_epoch[column])
-        for epoch in itertools.count(int(reached[0]) // self.steps_per_epoch):
+        first = timeline.position(int(reached[0])).epoch
+        steady, at_steady = max(first, timeline.stages[-1].start.epoch) + 1, reached
+        for epoch in itertools.count(first):
+            at_steady = reached if epoch == steady else at_steady
+            if epoch == steady + _MOST_EPOCHS_COUNTED:
+                mean = (reached - at_steady) / (reached - at_steady)[0]
+                estimate = reached + mean * math.ceil((goal - reached[column]) / mean[column])
+                return Totals(*estimate.round().astype(np.int64).tolist(), is_estimate=True)  # type: ignore[misc]
             for counts in self._counts(epoch) if reached[column] < goal else ():
                 running = reached + np.cumsum(counts, axis=0)
                 # Composer stops after the step that reaches the goal.
@@ -69,10 +79,10 @@ class Run:
     def _whole_epoch(self) -> np.ndarray | None:
         """The steps, samples and tokens of an epoch, where all epochs have the same."""
         feed = self.feed
-        if not feed.whole_passes or self.steps_per_epoch < feed.steps_per_epoch or not self._counts_real_tokens:
+        if not feed.whole_passes or not self._counts_real_tokens:
             return None
-        sizes = [(len(store), store.ledger["trained"] + store.ledger["context"]) for store in feed.prepare()]
-        return np.array([self.steps_per_epoch, *np.dot(feed.whole_passes, sizes)])
+        sizes = [(len(store), store.fed_tokens) for store in feed.prepare()]
+        return np.array([feed.timeline.steps_in(0), *np.dot(feed.whole_passes, sizes)])
 
     @property
     def _counts_real_tokens(self) -> bool:
@@ -84,13 +94,10 @@ class Run:
         if not self._counts_real_tokens:
             yield from self._counts_of_batches(epoch)
             return
-        catalogue = Catalogue(self.feed.prepare())
+        catalogue = self.feed.catalogue()
         for window in self.feed.windows(epoch):
-            if window.first_step >= self.steps_per_epoch:
-                return
-            bounds = window.bounds[: self.steps_per_epoch - window.first_step + 1]
-            tokens = np.diff(bounds_of(catalogue.lengths(window.sequences))[bounds])
-            yield np.stack([np.ones_like(tokens), np.diff(bounds), tokens], axis=1)
+            tokens = np.diff(bounds_of(catalogue.lengths(window.sequences))[window.bounds])
+            yield np.stack([np.ones_like(tokens), np.diff(window.bounds), tokens], axis=1)
 
     def _counts_of_batches(self, epoch: int) -> Iterator[np.ndarray]:
         from padless.batches.collators import collator_factory
@@ -102,7 +109,7 @@ class Run:
             collator_factory(keys.collator)(feed.config.collator, feed.tokenizer.original),
             token_counter(keys.token_counter),
         )
-        for step in range(self.steps_per_epoch):
+        for step in range(feed.timeline.steps_in(epoch)):
             batches = [
                 make_batch(feed.for_rank(epoch, step, rank, self.data_ranks), collator, epoch)
                 for rank in range(self.data_ranks)

@@ -8,17 +8,26 @@ from typing import Any
 
 import pyarrow as pa
 
-from padless.sources.rows import Block, Row
+from padless.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Block, Fields, Row, attempt, within_limits
+from padless.util.errors import BadRow
 
-_ROWS_A_BLOCK = 256
+_ROWS_A_BLOCK, _BLOCK_BYTES = 256, 1 << 24
+_MOST_ROW_BYTES = 4 * MAX_ROW_CHARACTERS
 _CHAT_COLUMNS = ("messages", "conversations", "contents", "tools", "toolConfig", "system", "prompt", "completion")
 
 
 def read_parquet(path: Path) -> Iterator[Block]:
     from pyarrow import parquet
 
-    with parquet.ParquetFile(path, buffer_size=1 << 20) as file:
-        yield from _blocks(file.iter_batches(_ROWS_A_BLOCK, use_threads=False))
+    with parquet.ParquetFile(path, buffer_size=1 << 20, page_checksum_verification=True) as file:
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+        row, widest = 1, 1
+        for group in groups:
+            width = group.total_byte_size // max(group.num_rows, 1)
+            if width > _MOST_ROW_BYTES:  # Known before it is unpacked.
+                raise BadRow(TOO_LARGE).at(str(path), row, is_rare=False)
+            row, widest = row + group.num_rows, max(widest, width)
+        yield from _blocks(file.iter_batches(max(1, min(_ROWS_A_BLOCK, _BLOCK_BYTES // widest)), use_threads=False))
 
 
 def read_arrow(path: Path) -> Iterator[Block]:
@@ -49,16 +58,31 @@ class LoadedDataset:
 def _blocks(batches: Iterable[Any]) -> Iterator[Block]:
     row = 1
     for batch in batches:
-        for first in range(0, batch.num_rows, _ROWS_A_BLOCK):
-            part = batch.slice(first, _ROWS_A_BLOCK)
-            yield Block(part.nbytes, partial(_number, part.to_pylist(), row))
+        for part in _parts(batch):
+            if part.nbytes > _MOST_ROW_BYTES:
+                yield Block(part.nbytes, partial(list, [(row, BadRow(TOO_LARGE))]))
+            else:
+                yield Block(part.nbytes, partial(_number, part.to_pylist(), row))
             row += part.num_rows
 
 
+def _parts(batch: Any) -> Iterator[Any]:
+    """Of a few megabytes, or else of one row."""
+    for first in range(0, batch.num_rows, _ROWS_A_BLOCK):
+        part = batch.slice(first, _ROWS_A_BLOCK)
+        if part.nbytes > _BLOCK_BYTES:
+            yield from (part.slice(row, 1) for row in range(part.num_rows))
+        else:
+            yield part
+
+
 def _number(records: list[dict[str, Any]], first_row: int) -> list[Row]:
-    for record in records:
-        record.update({name: _without_nulls(record[name]) for name in _CHAT_COLUMNS if name in record})
-    return list(enumerate(records, first_row))
+    return [(row, attempt(_fields, record)) for row, record in enumerate(records, first_row)]
+
+
+def _fields(record: Fields) -> Fields:
+    within_limits(record)
+    return {**record, **{name: _without_nulls(record[name]) for name in _CHAT_COLUMNS if name in record}}
 
 
 def _without_nulls(value: Any) -> Any:

@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from tqdm import tqdm
@@ -13,10 +14,10 @@ from tqdm import tqdm
 from padless.sources.files import DataFile
 from padless.sources.json_rows import parse_json_row
 from padless.sources.lines import BLANK, parse_text
-from padless.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Input, Row, attempt
+from padless.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Fields, Input, Row, attempt
 from padless.sources.slices import Sliced
-from padless.util.checked import CheckedArray, sums_of, write_sums
-from padless.util.disk import digest, digest_files, explain_cache_errors, make_once, map_array, stamp
+from padless.util.checked import CheckedArray, make_once
+from padless.util.disk import check_unchanged, digest, digest_files, map_array, stamp
 from padless.util.errors import BadRow, PadlessError
 from padless.util.ranges import bounds_of, find_in_runs
 
@@ -37,7 +38,7 @@ class LineIndex:
         self._stamps = [stamp(file.path.stat()) for file in self._files]
         digests = [digest_files(file.paths, cache) for file in self._files]
         self.digest = digest([*digests, *([each.first, each.last] for each in inputs if isinstance(each, Sliced))])
-        self._indexes = [_make_index(file, name, cache) for file, name in zip(self._files, digests, strict=True)]
+        self._indexes = [_make_index(*each, cache) for each in zip(self._files, digests, self._stamps, strict=True)]
         self._lines = functools.lru_cache(_OPEN_INDEXES)(self._open_index)
         self._taken = [
             self._lines_between(file, each.first, each.last)
@@ -53,8 +54,7 @@ class LineIndex:
         return int(self._bounds[-1])
 
     def _open_index(self, file: int) -> CheckedArray:
-        path = self._indexes[file]
-        return CheckedArray(path, _LINE, "Delete both to index the file again.", has_sums=sums_of(path).exists())
+        return CheckedArray(self._indexes[file], _LINE, "Delete both to index the file again.")
 
     def _lines_between(self, file: int, first_row: int, last_row: int) -> range:
         lines = self._lines(file)
@@ -74,7 +74,11 @@ class LineIndex:
 
     def fetch(self, numbers: np.ndarray) -> list[tuple[int, Row]]:
         files, places = find_in_runs(self._bounds, numbers)
-        return [(file, self._read(file, place)) for file, place in zip(files.tolist(), places.tolist(), strict=True)]
+        found = {file: iter(self._read(file, places[files == file])) for file in set(files.tolist())}
+        return [(file, next(found[file])) for file in files.tolist()]
+
+    def content_of(self, source: int) -> dict[str, str]:
+        return {}  # `digest` covers it.
 
     def use_cache(self, folder: Path, limit: int | str | None, role: str) -> None:
         """Local files need none."""
@@ -82,16 +86,22 @@ class LineIndex:
     def expect(self, upcoming: Callable[[], np.ndarray]) -> None:
         """Local files need no notice."""
 
-    def _read(self, index: int, place: int) -> Row:
-        file = self._files[index]
-        start, end, row = self._lines(index)[self._taken[index][place]].tolist()
-        if end - start > 4 * MAX_ROW_CHARACTERS:
-            return row, BadRow(TOO_LARGE)
-        with file.path.open("rb", buffering=0) as stream:
-            if stamp(os.fstat(stream.fileno())) != self._stamps[index]:
-                raise PadlessError(f"{file.name} changed while it was being read. Restore it, or start a new run.")
-            text = os.pread(stream.fileno(), end - start, start).decode(file.options.encoding, "surrogateescape")
-        return row, attempt(parse_text if file.format == "text" else parse_json_row, text, file.options)
+    def _read(self, index: int, places: np.ndarray) -> list[Row]:
+        file, lines = self._files[index], self._lines(index)[places + self._taken[index].start]
+        try:
+            with file.path.open("rb", buffering=0) as stream:
+                return [(row, _parse(file, stream, start, end)) for start, end, row in lines.tolist()]
+        except OSError as error:
+            raise PadlessError(f"Cannot read {file.name}: {error.strerror}.") from error
+        finally:
+            check_unchanged(file.path, self._stamps[index])
+
+
+def _parse(file: DataFile, stream: BinaryIO, start: int, end: int) -> Fields | BadRow:
+    if end - start > 4 * MAX_ROW_CHARACTERS:
+        return BadRow(TOO_LARGE)
+    text = os.pread(stream.fileno(), end - start, start).decode(file.options.encoding, "surrogateescape")
+    return attempt(parse_text if file.format == "text" else parse_json_row, text, file.options)
 
 
 def _indexable(file: Input) -> DataFile:
@@ -108,13 +118,14 @@ def _indexable(file: Input) -> DataFile:
     return file
 
 
-def _make_index(file: DataFile, content: str, cache: Path) -> Path:
+def _make_index(file: DataFile, content: str, before: tuple[int, int], cache: Path) -> Path:
     path = cache / "lines" / f"{content}.v{_VERSION}"
-    if not path.exists():
-        make_once(path, cache, lambda output: output.writelines(each.data for each in _scan(file)))
-        with explain_cache_errors(cache):
-            write_sums(path)
-    return path
+
+    def write(output: BinaryIO) -> None:
+        output.writelines(each.data for each in _scan(file))
+        check_unchanged(file.path, before)  # The index of other content must not be saved under this name.
+
+    return make_once(path, cache, write)
 
 
 def _scan(file: DataFile) -> Iterator[np.ndarray]:

@@ -5,19 +5,21 @@ import glob
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from padless.config.options import Location
 from padless.sources.arrow import LoadedDataset
-from padless.sources.downloads import download, download_split, is_address
+from padless.sources.downloads import download, download_split
 from padless.sources.files import FORMATS, DataFile, format_of
 from padless.sources.mds import MdsFolder, is_mds_folder
 from padless.sources.rows import Input
 from padless.sources.slices import parse_split, take_slice
 from padless.sources.token_arrays import TokenArray, sidecar_of
-from padless.util.errors import PadlessError, notice, suggest
+from padless.sources.versions import is_address
+from padless.util.errors import PadlessError, counted, notice, suggest
 
 FILE_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
 
@@ -102,15 +104,17 @@ def _file(name: str, path: Path, location: Location) -> Input:
 
 def _from_folder(folder: Path, location: Location) -> list[Input]:
     if (folder / "dataset_dict.json").exists():
-        splits = _entry_of(folder / "dataset_dict.json", "splits")
+        splits = _read_manifest(folder / "dataset_dict.json", lambda manifest: list(manifest["splits"]))
         if location.split not in splits:
             raise PadlessError(f"Set `split` to one of the splits in {folder}. {suggest(location.split, splits)}")
     if location.split and (folder / location.split).is_dir():
         folder, location = folder / location.split, dataclasses.replace(location, split=None)
     if is_mds_folder(folder):
-        return [MdsFolder(None, str(folder), is_hashed=True)]
+        return [MdsFolder(None, str(folder), location.cache, is_hashed=True)]
     if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
-        files = [folder / entry["filename"] for entry in _entry_of(folder / "state.json", "_data_files")]
+        files = _read_manifest(
+            folder / "state.json", lambda state: [folder / each["filename"] for each in state["_data_files"]]
+        )
     else:
         files = _files_of_split(folder, location.split) if location.split else _data_files_in(folder, location)
     if not files:
@@ -118,9 +122,9 @@ def _from_folder(folder: Path, location: Location) -> list[Input]:
     return [_file(str(file), file, location) for file in files]
 
 
-def _entry_of(manifest: Path, key: str) -> Any:
+def _read_manifest(manifest: Path, read: Callable[[Any], list[Any]]) -> list[Any]:
     try:
-        return json.loads(manifest.read_bytes())[key]
+        return read(json.loads(manifest.read_bytes()))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise PadlessError(f"{manifest} is damaged: {error!r}. Save the data set again.") from None
 
@@ -133,7 +137,7 @@ def _data_files_in(folder: Path, location: Location) -> list[Path]:
     files = _without_sidecars(sorted(files))
     data = [file for file in files if not _NOT_DATA.match(file.name) and (location.format or format_of(file))]
     if left_out := sorted(set(files) - set(data)):
-        notice(f"{len(left_out)} files in {folder} are not read as data, such as {left_out[0].name}.")
+        notice(f"Not read as data: {counted(len(left_out), 'file')} in {folder}, such as {left_out[0].name}.")
     return data
 
 

@@ -61,6 +61,26 @@ def check_decoded(text: str, encoding: str) -> None:
         raise BadRow(TOO_LARGE)
 
 
+def within_limits(fields: Fields) -> Fields:
+    """For a row that another library has parsed."""
+    level: list[Any] = [fields]
+    size = 0
+    for _ in range(MAX_NESTING):
+        values = [child for each in level for child in (each.values() if isinstance(each, dict) else each)]
+        size += sum(len(each) for each in values if isinstance(each, str))
+        if size > MAX_ROW_CHARACTERS:
+            raise BadRow(TOO_LARGE)
+        # A list that begins with a number holds token ids, and is not searched.
+        level = [each for each in values if isinstance(each, dict | list) and not _holds_numbers(each)]
+        if not level:
+            return fields
+    raise BadRow(TOO_DEEP)
+
+
+def _holds_numbers(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)
+
+
 def attempt(parse: Callable[..., Fields], *arguments: Any) -> Fields | BadRow:
     try:
         return parse(*arguments)

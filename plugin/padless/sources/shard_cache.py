@@ -5,20 +5,27 @@ import os
 import queue
 import threading
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from streaming import Stream, StreamingDataset
 from streaming.base.dataset import _ShardState
 
 from padless.config.dataset import StreamKeys
-from padless.sources.mds import DOWNLOAD_DEFAULTS, MdsFolder, check_shard_size, shard_error
-from padless.util.disk import digest
+from padless.sources.mds import DOWNLOAD_DEFAULTS, MdsFolder, raw_file, shard_error
+from padless.sources.shard_copies import CheckedStream
+from padless.util.disk import digest, stamp
 from padless.util.errors import PadlessError
 
 
 class ShardCache(StreamingDataset):
     _prefetcher: tuple[int, queue.LifoQueue[list[int]]] | None = None
+
+    @cached_property
+    def _checked(self) -> dict[int, tuple[int, int]]:
+        return {}
 
     def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
         try:
@@ -30,15 +37,26 @@ class ShardCache(StreamingDataset):
 
     def read(self, number: int, samples: Sequence[int], folder: str, shard: dict[str, Any]) -> list[dict[str, Any]]:
         try:
-            try:
-                return [
-                    self.get_item(int(self.sample_offset_per_shard[number]) + sample, retry=30) for sample in samples
-                ]
-            finally:
-                with contextlib.suppress(FileNotFoundError):  # It may have been evicted since.
-                    check_shard_size(self.shards[number])
+            with contextlib.suppress(FileNotFoundError):  # It may have been evicted. A new download is checked.
+                self._check(number)
+            return [self.get_item(int(self.sample_offset_per_shard[number]) + sample, retry=30) for sample in samples]
         except Exception as error:  # Each cloud client and decoder has errors of its own.
             raise shard_error(folder, shard, error) from error
+
+    def _check(self, number: int) -> None:
+        """Once in a process, and again if the file has changed."""
+        shard, stream = self.shards[number], self.streams[self.stream_per_shard[number]]
+        file = raw_file(shard)
+        while self._shard_states[number] != _ShardState.LOCAL or not file.exists():
+            self.prepare_shard(number)
+        before = stamp(file.stat())
+        if self._checked.get(number) != before and not stream.is_sound(shard):
+            with FileLock(self._cache_filelock_path):
+                if self._shard_states[number] == _ShardState.LOCAL and stamp(file.stat()) == before:
+                    self._evict_shard(number)
+            self.prepare_shard(number)
+            before = stamp(file.stat())
+        self._checked[number] = before
 
     def prefetch(self, shards: Iterable[int]) -> None:
         wanted = [shard for shard in shards if self._shard_states[shard] == _ShardState.REMOTE]
@@ -68,7 +86,9 @@ def open_shard_cache(
 
     def stream(keys: StreamKeys, folder: MdsFolder, number: int) -> Stream:
         local = keys.local or str(shards / digest([folder.name, folder.identity, role, number]))
-        return Stream(**keys.model_dump(include={"remote", "split", *DOWNLOAD_DEFAULTS}), local=local)
+        return CheckedStream(
+            folder, cache_dir, **keys.model_dump(include={"remote", "split", *DOWNLOAD_DEFAULTS}), local=local
+        )
 
     try:
         parts = [

@@ -10,7 +10,7 @@ import numpy as np
 
 from padless.config.dataset import StreamKeys
 from padless.sources.mds import DOWNLOAD_DEFAULTS, MdsFolder
-from padless.sources.rows import Row
+from padless.sources.rows import Row, attempt, within_limits
 from padless.util.disk import digest
 from padless.util.ranges import bounds_of, find_in_runs
 
@@ -18,10 +18,12 @@ from padless.util.ranges import bounds_of, find_in_runs
 class StreamRows:
     """Until `use_cache` is called, shards are read directly, so that a report never disturbs a run's cache."""
 
-    def __init__(self, streams: Iterable[StreamKeys]) -> None:
+    def __init__(self, streams: Iterable[StreamKeys], cache: Path) -> None:
         self.streams = list(streams)
         self.inputs = [
-            MdsFolder(s.remote, s.local, s.split or "", s.model_dump(include=set(DOWNLOAD_DEFAULTS), exclude_none=True))
+            MdsFolder(
+                s.remote, s.local, cache, s.split or "", s.model_dump(include=set(DOWNLOAD_DEFAULTS), exclude_none=True)
+            )
             for s in self.streams
         ]
         self.digest = digest([folder.identity for folder in self.inputs])
@@ -35,7 +37,12 @@ class StreamRows:
         """Read through `StreamingDataset` from now on. All ranks must call this together."""
         from padless.sources.shard_cache import open_shard_cache
 
+        for each in self.inputs:  # These are kept, as what the run began with.
+            _ = each.versions, each.content
         self._cache = open_shard_cache(self.streams, self.inputs, folder, limit, role)
+
+    def content_of(self, source: int) -> dict[str, str]:
+        return self.inputs[source].content
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -57,7 +64,10 @@ class StreamRows:
             if self._cache is None:
                 read = [fields for _, fields in self.inputs[file].read(shard, 0, wanted)]
             else:
-                read = self._cache.read(number, wanted, self.inputs[file].name, shard)
+                read = [
+                    attempt(within_limits, each)
+                    for each in self._cache.read(number, wanted, self.inputs[file].name, shard)
+                ]
             found.update(((number, sample), fields) for sample, fields in zip(wanted, read, strict=True))
         return [
             (file, (row, found[key]))

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from padless.config.options import ReadOptions
 from padless.sources import rows
 from padless.sources.rows import Block, Fields, Row
-from padless.util.errors import BadRow, PadlessError, notice
+from padless.util.errors import BadRow, PadlessError, counted, notice
 
 
 def plain_name(header: str) -> str:
@@ -89,16 +89,23 @@ def _records(
     lines: Iterator[str], delimiter: str, skipped: int, name: str, is_spaced: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """The cells of each record that is not blank, with the line on which it begins."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    row = skipped + 1
+    row, size = skipped + 1, 0
+
+    def within_limit(line: str) -> str:
+        nonlocal size
+        if (size := size + len(line)) > rows.MAX_ROW_CHARACTERS:
+            raise PadlessError(f"{name}, row {row}: {rows.TOO_LARGE} Or close the quote that is left open.")
+        return line
+
+    reader = csv.reader(map(within_limit, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield row, cells
-            row = skipped + reader.line_num + 1
+            row, size = skipped + reader.line_num + 1, 0
     except csv.Error as error:
         quotes = f"A quote is out of place or never closed ({error}). Quote the whole cell, and double those within."
-        raise PadlessError(f"{name}, row {row}: {rows.TOO_LARGE if 'limit' in str(error) else quotes}") from None
+        raise PadlessError(f"{name}, row {row}: {quotes}") from None
 
 
 def _header(row: int, cells: list[str], name: str) -> list[str]:
@@ -120,7 +127,8 @@ def _parse_record(cells: list[str], header: list[str], encoding: str) -> Fields:
     columns = max((place for place, name in enumerate(header, 1) if name), default=0)
     if len(cells) < columns or any(cell.strip() for cell in cells[columns:]):
         raise BadRow(
-            f"The row has {len(cells)} cells, but the header names {columns} columns. Put quotes around a cell "
-            "that holds the delimiter or a line break. Check `delimiter`, and that no title stands above the header."
+            f"The row has {counted(len(cells), 'cell')}, but the header names {counted(columns, 'column')}. Put "
+            "quotes around a cell that holds the delimiter or a line break. Check `delimiter`, "
+            "and that no title stands above the header."
         )
     return Cells((name, cell) for name, cell in zip(header, cells, strict=False) if name)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class TokenArray:
             raise PadlessError(f"{self.name} has no .npy header, so its type is unknown. Set `dtype`, such as uint16.")
         try:
             array = np.asarray(np.load(self.path, mmap_mode="r")) if has_header else map_array(self.path, self.dtype)
-        except ValueError as error:
+        except (ValueError, EOFError, SyntaxError, TokenError) as error:
             raise PadlessError(f"{self.name} is no whole array of token ids: {error}. Check `dtype`.") from None
         if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
             raise PadlessError(

@@ -21,6 +21,11 @@ class Lengths:
         return len(self.by_length)
 
 
+def lengths_of(lengths: np.ndarray, weights: np.ndarray | None = None) -> Lengths:
+    """Indexed in memory."""
+    return Lengths(np.bincount(lengths), np.argsort(lengths, kind="stable"), lengths if weights is None else weights)
+
+
 def count_lengths(lengths: np.ndarray) -> np.ndarray:
     histogram = np.zeros(int(lengths.max(initial=0)) + 1, np.int64)
     for first in range(0, len(lengths), _BLOCK):

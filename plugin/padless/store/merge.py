@@ -122,6 +122,7 @@ def _nothing_to_train(job: Job, draft: Path, ledger: Counter[str]) -> PadlessErr
     if first is None:
         return PadlessError(f"There are no rows to train on in {name}. Check the path, and that the file is not empty.")
     return PadlessError(
-        f"None of the {ledger['rows']} rows in {name} is left to train on. Row {first['row']} was {first['fate']}: "
+        f"None of the rows in {name} is left to train on, of {ledger['rows']:,} in all. "
+        f"Row {first['row']} was {first['fate']}: "
         f"{first['reason'].rstrip('.')}. Check the data, `max_seq_len` and `truncate_field`."
     )

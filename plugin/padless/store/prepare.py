@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -19,9 +20,11 @@ _NAMING_VERSION = 1  # A store of any version is found under the same name.
 
 
 class Preparation:
-    """With `keeps_tokens` off, the store has lengths and provenance alone."""
+    """With `keeps_tokens` off, the store has lengths and provenance alone. `variant` is more of what names it."""
 
-    def __init__(self, inputs: Sequence[Input], encoder: Encoder, *, keeps_tokens: bool = True) -> None:
+    def __init__(
+        self, inputs: Sequence[Input], encoder: Encoder, *, keeps_tokens: bool = True, variant: Any = None
+    ) -> None:
         arrays = [source for source in inputs if isinstance(source, TokenArray)]
         if 0 < len(arrays) < len(inputs):
             raise PadlessError(f"{arrays[0].name} holds tokens, and other files text. Make them two `sources`.")
@@ -35,6 +38,7 @@ class Preparation:
             encoder.chat_template_text,
             encoder.preprocessing.full_digest(),
             encoder.config.token_options(),
+            *([variant] if variant else []),
         ]
         current, first = (
             self._cache / "stores" / digest([[_NAMING_VERSION, rules, type(encoder).__name__, keeps_tokens], *key])
@@ -56,6 +60,10 @@ class Preparation:
         rows = (row for source in self._job.inputs for block in source.blocks() for row in block.rows())
         verdict = folder.with_name(f"{folder.name}.rules{self._job.encoder.rules_version}")
         return remembered(verdict, lambda: all(is_right(fields) for _, fields in rows))
+
+    @property
+    def folder(self) -> Path:
+        return self._job.folder
 
     def is_done(self) -> bool:
         return self._job.folder.exists()

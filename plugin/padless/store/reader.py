@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -43,8 +44,8 @@ class Store:
         self._records, self._ids = checked(RECORDS, RECORD), checked(TOKENS, manifest["dtype"])
         self._mask = checked(MASK, bool) if manifest["bytes"][MASK] else None
         self._notes = checked(NOTES, np.uint8)
-        forks, weights = (
-            checked(name, dtype).whole() if name in manifest["bytes"] else np.empty(0, dtype)
+        forks, weights = (  # Copies, since they are searched at every read.
+            checked(name, dtype).whole().copy() if name in manifest["bytes"] else np.empty(0, dtype)
             for name, dtype in ((FORKS, FORK), (WEIGHTS, WEIGHT))
         )
         self._tokens = Tokens(self._ids.unchecked, self._mask.unchecked if self._mask else None, forks, weights)
@@ -52,8 +53,10 @@ class Store:
         self._is_in_place = isinstance(inputs[0], TokenArray)
         self._stamps = [stamp(each.paths[0].stat()) for each in inputs] if self._is_in_place else []
         # A mix shares out all the tokens of text, and the trained tokens of fine-tuning data.
-        weights = self._records.unchecked["length" if self._mask is None else "trained"]
-        self.weighed_tokens = self.ledger["trained"] + (self.ledger["context"] if self._mask is None else 0)
+        self._weighed = "length" if self._mask is None else "trained"
+        weights = self._records.unchecked[self._weighed]
+        self.fed_tokens = self.ledger["trained"] + self.ledger["context"]
+        self.weighed_tokens = self.fed_tokens if self._mask is None else self.ledger["trained"]
         self.lengths = Lengths(np.array(manifest["histogram"]), checked(BY_LENGTH, "<i8"), weights)
 
     def __len__(self) -> int:
@@ -69,16 +72,18 @@ class Store:
         """Likewise."""
         return self._ids.whole()
 
-    def records_of(self, numbers: np.ndarray) -> np.ndarray:
+    def records_of(self, numbers: np.ndarray | int) -> np.ndarray:
         return self._records[numbers]
+
+    def weights_of(self, numbers: np.ndarray) -> np.ndarray:
+        return self._records[numbers][self._weighed]
 
     def tokens_for(self, records: np.ndarray) -> np.ndarray:
         """All the tokens, of which only those of these records may be read."""
         self._ids.check(records["offset"], records["length"])
         return self._ids.unchecked
 
-    def sequences(self, numbers: np.ndarray) -> list[Seq]:
-        records = self._records[numbers]
+    def sequences_of(self, records: np.ndarray) -> list[Seq]:
         spans = zip(records["offset"].tolist(), (records["offset"] + records["length"]).tolist(), strict=True)
         if self._is_in_place:
             files = records["file"].tolist()
@@ -102,10 +107,9 @@ class Store:
 
     def notes(self) -> Iterator[dict[str, Any]]:
         """The rows that were truncated, dropped or skipped."""
-        self._notes.whole()
-        with (self.folder / NOTES).open("rb") as lines:
-            for note in map(json.loads, lines):
-                yield {**note, "file": self.inputs[note["file"]].name}
+        for line in re.finditer(b".+", self._notes.whole().data):
+            note = json.loads(line[0])
+            yield {**note, "file": self.inputs[note["file"]].name}
 
     def _array(self, file: int) -> np.ndarray:
         if file not in self._arrays:

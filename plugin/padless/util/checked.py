@@ -1,12 +1,15 @@
 """Arrays in the cache's files, whose blocks are held to their checksums as they are first read."""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
+from filelock import FileLock
 
-from padless.util.disk import atomic_write, map_array
+from padless.util.disk import atomic_write, explain_cache_errors, map_array, stamp
 from padless.util.errors import PadlessError
 from padless.util.ranges import expand
 
@@ -21,23 +24,41 @@ def _sums(data: np.ndarray, blocks: Any) -> np.ndarray:
     return np.fromiter((xxhash.xxh3_64_intdigest(data[at * _BLOCK : (at + 1) * _BLOCK].data) for at in blocks), "<u8")
 
 
-def write_sums(path: Path) -> None:
+def write_sums(path: Path, destination: Path | None = None) -> None:
     data = map_array(path, np.uint8)
-    with atomic_write(sums_of(path)) as output:
+    with atomic_write(destination or sums_of(path)) as output:
         output.write(_sums(data, range(-(-len(data) // _BLOCK))).tobytes())
 
 
-class CheckedArray:
-    """Without `has_sums`, as in version 1 of the formats, nothing is checked. `remedy` ends the message of a fault."""
+def make_once(path: Path, cache: Path, write: Callable[[BinaryIO], object]) -> Path:
+    """A file of the cache with its checksums, written by whichever process asks first."""
+    if not path.exists():
+        with explain_cache_errors(cache), FileLock(f"{path}.lock"):
+            if not path.exists():
+                with atomic_write(path) as output:
+                    write(output)
+                    output.flush()
+                    write_sums(Path(output.name), sums_of(path))
+    return path
 
-    def __init__(self, path: Path, dtype: Any, remedy: str, *, has_sums: bool) -> None:
-        self._path, self._remedy = path, remedy
+
+class CheckedArray:
+    """`has_sums` is by default whether they are there: version 1 of the formats has none. `remedy` ends a message."""
+
+    def __init__(self, path: Path, dtype: Any, remedy: str, *, has_sums: bool | None = None) -> None:
+        self._path, self._dtype, self._remedy = path, dtype, remedy
+        self._has_sums = sums_of(path).exists() if has_sums is None else has_sums
+        self._open()
+
+    def _open(self) -> None:
+        files = [self._path, sums_of(self._path)] if self._has_sums else [self._path]
         try:
-            self.unchecked = map_array(path, dtype)
-            self._sums = map_array(sums_of(path), "<u8") if has_sums else np.empty(0, "<u8")
+            self._mapped = {str(each): each.stat() for each in files}
+            self.unchecked = map_array(self._path, self._dtype)
+            self._sums = map_array(files[1], "<u8") if self._has_sums else np.empty(0, "<u8")
         except (OSError, ValueError) as error:
             raise self._damaged(error) from None
-        if has_sums and len(self._sums) != -(-self.unchecked.nbytes // _BLOCK):
+        if self._has_sums and len(self._sums) != -(-self.unchecked.nbytes // _BLOCK):
             raise self._damaged("their sizes do not match")
         self._is_pending, self._pending = np.ones(len(self._sums), bool), len(self._sums)
 
@@ -55,6 +76,7 @@ class CheckedArray:
 
     def check(self, starts: Any, lengths: Any) -> None:
         """Before these runs of `unchecked` are read."""
+        self._check_untouched()
         if not self._pending:
             return
         starts, width = np.atleast_1d(starts).astype(np.int64), self.unchecked.itemsize
@@ -68,6 +90,20 @@ class CheckedArray:
         self._pending -= len(blocks)
         if not self._pending:
             self._sums = np.empty(0, "<u8")  # Its map holds a file descriptor.
+            self._mapped.pop(str(sums_of(self._path)), None)
+
+    def _check_untouched(self) -> None:
+        """A map shows what is written to its file, and kills the process if that has shrunk. Deleting is harmless."""
+        for name, before in self._mapped.items():
+            try:
+                now = os.stat(name)
+            except OSError:
+                continue
+            if now.st_ino == before.st_ino and stamp(now) != stamp(before):
+                if now.st_size != before.st_size or not self._has_sums:
+                    raise self._damaged("it changed while it was being read")
+                self._open()  # It may only have been touched, so its blocks are checked again.
+                return
 
     def _damaged(self, cause: object) -> PadlessError:
         return PadlessError(f"{self._path} or {sums_of(self._path).name} is damaged: {cause}. {self._remedy}")

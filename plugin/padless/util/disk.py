@@ -50,28 +50,27 @@ def explain_cache_errors(cache: Path) -> Iterator[None]:
         ) from error
 
 
-def make_once(path: Path, cache: Path, write: Callable[[BinaryIO], object]) -> Path:
-    """A file of the cache, written by whichever process asks first."""
-    if not path.exists():
-        with explain_cache_errors(cache), FileLock(f"{path}.lock"):
-            if not path.exists():
-                with atomic_write(path) as output:
-                    write(output)
-    return path
+def recall(path: Path) -> Any:
+    """What `remember` has kept, or None if that is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        answer, check = json.loads(path.read_bytes())
+        if check == digest(answer):
+            return answer
+    return None
+
+
+def remember(path: Path, answer: Any) -> None:
+    """As JSON, unless the cache is read-only."""
+    with contextlib.suppress(OSError):
+        write_json(path, [answer, digest(answer)])
 
 
 def remembered(path: Path, compute: Callable[[], Any]) -> Any:
-    """An answer that is kept as JSON. Where the copy is damaged or the cache is read-only, it is computed again."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # Other ranks wait for the first one's answer.
             stack.enter_context(FileLock(f"{path}.lock"))
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            answer, check = json.loads(path.read_bytes())
-            if check == digest(answer):
-                return answer
-        answer = compute()
-        with contextlib.suppress(OSError):
-            write_json(path, [answer, digest(answer)])
+        if (answer := recall(path)) is None:
+            remember(path, answer := compute())
         return answer
 
 
@@ -94,27 +93,27 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=repr).encode())
 
 
-def digest_files(paths: Sequence[Path], cache: Path) -> str:
-    """A digest of what the files hold, remembered for as long as they are untouched."""
+def digest_files(paths: Sequence[Path], cache: Path, head: int | None = None) -> str:
+    """A digest of what the files hold, or of the first `head` bytes of each. It is kept while they are untouched."""
 
     def compute() -> str:
-        return digest([digest_file(path) for path in paths])
+        return digest([digest_file(path, head) for path in paths])
 
     stats = [path.stat() for path in paths]
     if sum(stat.st_size for stat in stats) < _WORTH_REMEMBERING:
         return compute()
     marks = [(*stamp(stat), stat.st_ctime_ns, stat.st_ino) for stat in stats]
-    memo = cache / "digests" / f"{digest([[str(path.resolve()) for path in paths], marks])}.json"
+    memo = cache / "digests" / f"{digest([[str(path.resolve()) for path in paths], marks, *filter(None, [head])])}.json"
     if not memo.exists() and any(time.time_ns() - stat.st_ctime_ns < _SETTLED_NS for stat in stats):
         return compute()
     return remembered(memo, compute)
 
 
-def digest_file(path: Path) -> str:
+def digest_file(path: Path, head: int | None = None) -> str:
     hasher = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
-            while block := file.read(1 << 20):
+            while block := file.read(1 << 20 if head is None else min(1 << 20, head - file.tell())):
                 hasher.update(block)
     except OSError as error:
         raise PadlessError(f"Cannot read {path}: {error.strerror}.") from error

@@ -46,3 +46,7 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     options = sorted(choices)
     nearest = difflib.get_close_matches(str(word), options, n=1)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(options)}."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

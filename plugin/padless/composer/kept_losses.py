@@ -1,0 +1,74 @@
+"""Keeping each sequence's loss, in Parquet files that hold every step once."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from padless.batches.tally import Tally
+from padless.composer.object_stores import Destination
+from padless.feeds.feed import Feed
+from padless.loader.distributed import gather_objects, rank_and_world_size
+from padless.reports import loss_files
+from padless.util.errors import notice
+
+_SECONDS_BETWEEN_FILES, _MOST_ROWS_A_FILE = 300, 1 << 20
+
+
+class KeptLosses:
+    """A file ends wherever a checkpoint is saved. So a resume need only remove the files that begin after it."""
+
+    def __init__(self, feed: Feed, destination: Destination, steps_done: int) -> None:
+        self._feed, self._destination = feed, destination
+        self._waiting: list[np.ndarray] = []
+        self._saved_at = time.monotonic()
+        if rank_and_world_size()[0] == 0:
+            names = destination.names_in(loss_files.FOLDER)
+            later = [name for name in names if (loss_files.first_step_of(name) or 0) > steps_done]
+            for name in later:
+                destination.remove(f"{loss_files.FOLDER}/{name}", self._as_parquet([]))
+            if later:
+                notice(
+                    f"The losses that were kept of steps after {steps_done} are removed, as those are trained again."
+                )
+
+    def add(self, step: int, tally: Tally, microbatches: Sequence[tuple[Tally, torch.Tensor]]) -> None:
+        """All ranks call this once the step is done. A loss is a sequence's sum, or that of a pair."""
+        rows: np.ndarray = np.zeros(len(tally.lengths), loss_files.ROW)
+        if len(rows) and microbatches and not tally.is_replica:
+            assert tally.origins is not None
+            example = np.cumsum(np.logical_not(tally.is_later)) - 1
+            for name in ("file", "row", "start"):
+                rows[name] = tally.origins[name][example]
+            rows["step"], rows["source"], rows["trained"] = step, tally.sources, tally.targets
+            rows["branch"] = np.arange(len(rows)) - np.searchsorted(example, example)
+            indices = np.concatenate([part.indices or range(len(rows)) for part, _ in microbatches])
+            losses = torch.cat([each.detach().float() for _, each in microbatches]).cpu().numpy()
+            if tally.has_pairs:
+                rows["loss"][indices[::2]] = losses
+                rows["trained"][::2] += rows["trained"][1::2]
+                rows = rows[::2]
+            else:
+                rows["loss"][indices] = losses / np.maximum(rows["trained"][indices], 1)
+        else:
+            rows = rows[:0]
+        from_every_rank = gather_objects(rows[rows["trained"] > 0])
+        if rank_and_world_size()[0] == 0:
+            self._waiting += [each for each in [np.concatenate(from_every_rank)] if len(each)]
+            is_due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_FILES
+            if is_due or sum(map(len, self._waiting)) > _MOST_ROWS_A_FILE:
+                self.save()
+
+    def save(self) -> None:
+        """It needs no other rank."""
+        if self._waiting:
+            name = loss_files.name_of(int(self._waiting[0]["step"][0]))
+            self._destination.save(f"{loss_files.FOLDER}/{name}", self._as_parquet(self._waiting))
+        self._waiting, self._saved_at = [], time.monotonic()
+
+    def _as_parquet(self, steps: list[np.ndarray]) -> bytes:
+        files = [[each.name for each in inputs] for inputs in self._feed.inputs]
+        return loss_files.as_parquet(
+            np.concatenate([np.empty(0, loss_files.ROW), *steps]), self._feed.source_names, files
+        )

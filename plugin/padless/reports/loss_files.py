@@ -1,0 +1,61 @@
+"""The Parquet files in which the monitor keeps each sequence's loss. docs/architecture.md has their columns."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from padless.sources.downloads import local_copy, names_in
+from padless.util.errors import PadlessError
+from padless.util.ranges import bounds_of
+
+FOLDER = "padless-losses"
+_VERSION = 1
+
+ROW = np.dtype(
+    [
+        *(("step", "<i8"), ("source", "<i4"), ("file", "<i4"), ("row", "<i8")),
+        *(("start", "<i8"), ("branch", "<i4"), ("trained", "<i4"), ("loss", "<f4")),
+    ]
+)
+
+
+def name_of(first_step: int) -> str:
+    return f"from-step-{first_step:09}.parquet"
+
+
+def first_step_of(name: str) -> int | None:
+    found = re.fullmatch(r"from-step-(\d+)\.parquet", name)
+    return int(found[1]) if found else None
+
+
+def as_parquet(rows: np.ndarray, sources: Sequence[str], files: Sequence[Sequence[str]]) -> bytes:
+    """`files` has the names of each source's files."""
+    columns = {name: pa.array(np.ascontiguousarray(rows[name])) for name in ROW.names or ()}
+    columns["source"] = pa.array(sources).take(columns["source"])
+    numbers = bounds_of(list(map(len, files)))[rows["source"]] + rows["file"]
+    columns["file"] = pa.array([name for own in files for name in own]).take(numbers)
+    output, table = pa.BufferOutputStream(), pa.table(columns, metadata={"padless_losses_version": str(_VERSION)})
+    parquet.write_table(table, output, write_page_checksum=True)
+    return output.getvalue().to_pybytes()
+
+
+def read_losses(run_folder: str, cache: Path, steps: range) -> Iterator[pa.Table]:
+    """Of these steps, a file at a time and in their order."""
+    folder = f"{run_folder.rstrip('/')}/{FOLDER}"
+    files = sorted((first, name) for name in names_in(folder) if (first := first_step_of(name)))
+    if not files:
+        raise PadlessError(f"{folder} holds no losses. Train with `callbacks.padless_monitor.keep_losses: true`.")
+    for name in (name for first, name in files if first < steps.stop):
+        try:
+            with parquet.ParquetFile(local_copy(f"{folder}/{name}", cache), page_checksum_verification=True) as file:
+                if int(file.schema_arrow.metadata[b"padless_losses_version"]) > _VERSION:
+                    raise PadlessError(f"{folder}/{name} was written by a later padless. Upgrade to read it.")
+                step = file.read(["step"])["step"].to_numpy()
+                if (is_wanted := (step >= steps.start) & (step < steps.stop)).any():
+                    yield file.read().filter(is_wanted)
+        except (OSError, pa.ArrowException, KeyError, TypeError) as error:
+            raise PadlessError(f"{folder}/{name} is damaged: {error}. Remove it to see the other steps.") from None
