@@ -84,6 +84,18 @@ def write_mds(folder, rows, columns, **options):
     return str(folder)
 
 
+@contextlib.contextmanager
+def closing_streams():
+    """Streaming frees a data set's shared memory only at exit, and each new one opens that of all before it."""
+    cleanups = []
+    with mock.patch("streaming.base.shared.memory.atexit", mock.Mock(register=cleanups.append)):
+        try:
+            yield
+        finally:
+            for cleanup in reversed(cleanups):
+                cleanup()
+
+
 def loader(tokenizer, dataset, batch_size=4, *, kind="finetuning", rank=0, ranks=1, **keys):
     """The loader that one rank of a launch would build. `batch_size` is the global one."""
     import padless

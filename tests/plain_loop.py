@@ -13,9 +13,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import padless
 
 
-def train(folder, path, wrapping=None, **dataset):
+def train(folder, path, wrapping=None, kind="finetuning", **dataset):
     """The weights, and what they generate."""
-    wrapped = model = padless.FlatModel(AutoModelForCausalLM.from_pretrained(folder)).train()
+    if kind == "preference":  # Each response is preferred to its own prompt.
+        dataset.update(chosen_template="{response}", rejected_template="{prompt}")
+    wrapper = padless.FlatDPO if kind == "preference" else padless.FlatModel
+    wrapped = model = wrapper(AutoModelForCausalLM.from_pretrained(folder)).train()
     rate = 0.3
     if wrapping == "ddp":
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
@@ -28,9 +31,9 @@ def train(folder, path, wrapping=None, **dataset):
         distributed.reduce_scatter_tensor(probe, torch.ones(mesh.size()), distributed.ReduceOp.AVG)
         rate /= probe.item()  # Up to torch 2.7, gloo gives the sum where FSDP2 asks for the mean.
     dataset = {"path": path, "max_seq_len": 64, "shuffle": True, **dataset}
-    steps = padless.Steps(
-        "finetuning", AutoTokenizer.from_pretrained(folder), dataset, global_batch_size=7, microbatch_size=1
-    )
+    steps = padless.Steps(kind, AutoTokenizer.from_pretrained(folder), dataset, global_batch_size=7, microbatch_size=1)
+    if kind == "preference":
+        model.compute_reference(steps)
     optimizer = torch.optim.SGD(model.parameters(), rate)
     assert len(steps) == 3
     for step in steps:
@@ -46,6 +49,8 @@ def train(folder, path, wrapping=None, **dataset):
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     results = {(way, lazy): train(*sys.argv[1:], way, lazy=lazy) for way in ("ddp", "fsdp2") for lazy in (False, True)}
+    for way in ("ddp", "fsdp2"):
+        results[way, "pairs"] = train(*sys.argv[1:], way, "preference", cache_dir=way)
     if os.environ["RANK"] == "0":
         torch.save(results, "results.pt")
     distributed.barrier()

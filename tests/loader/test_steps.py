@@ -62,9 +62,10 @@ def test_two_torchrun_ranks_give_the_weights_and_answers_of_one_under_ddp_and_fs
     done = subprocess.run([*torchrun, plain_loop.__file__, *arguments], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-6000:]
     results = torch.load("results.pt")
-    assert len(results) == 4
-    for (_, lazy), found in results.items():
-        torch.testing.assert_close(found, plain_loop.train(*arguments, lazy=lazy), atol=1e-5, rtol=0)
+    assert len(results) == 6
+    for (_, way), found in results.items():
+        keys = {"kind": "preference"} if way == "pairs" else {"lazy": way}
+        torch.testing.assert_close(found, plain_loop.train(*arguments, **keys), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("dataset", [{}, {"lazy": True}, {"packing": True}], ids=str)

@@ -174,3 +174,22 @@ def test_what_does_not_go_together_is_refused_with_the_remedy(numbers):
         backward(padless.FlatDPO(tiny_model("llama")), padless.Steps("finetuning", numbers, plain, global_batch_size=2))
     with pytest.raises(padless.PadlessError, match="Did you mean `dpo`"):
         padless.FlatDPO(tiny_model("llama"), loss_type="dpoo")
+
+
+def hinge(chosen, rejected, keys):
+    return (keys.beta - chosen.log_prob + rejected.log_prob).relu()
+
+
+hinge.needs_reference = False
+
+
+def test_another_package_adds_a_loss(numbers, monkeypatch):
+    Path("extra-1.dist-info").mkdir()
+    Path("extra-1.dist-info/METADATA").write_text("Name: extra\nVersion: 1\n")
+    Path("extra-1.dist-info/entry_points.txt").write_text(f"[padless_preference_losses]\nhinge = {__name__}:hinge\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    inner = tiny_model("llama")
+    low, high = (
+        backward(padless.FlatDPO(inner, loss_type="hinge", beta=beta), steps_of(numbers)) for beta in (500, 503)
+    )
+    assert high - low == pytest.approx(3, abs=1e-3)

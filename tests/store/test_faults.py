@@ -1,11 +1,14 @@
 """Files that change or are damaged while a store is made or read."""
 
 import errno
+import gc
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +16,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import loader, one_epoch, pairs, write_rows
+from helpers import closing_streams, loader, one_epoch, pairs, sequences, write_mds, write_rows
 from padless import PadlessError
+from padless.feeds import stream_order
 from padless.store import merge, prepare, reader
 from padless.util import checked, disk
 
@@ -91,25 +95,53 @@ def test_a_functions_digest_is_the_same_in_every_process_and_sees_past_what_cann
     assert len(set(first)) == 3
 
 
-@pytest.mark.parametrize("keys", [{}, {"packing": True, "shuffle": True}, {"lazy": True}])
+COLUMNS = {"prompt": "str", "response": "str"}
+WAYS = {
+    "prepared": lambda rows: {"path": write_rows("data/a.jsonl", rows)},
+    "packed": lambda rows: {"path": write_rows("data/a.jsonl", rows), "packing": True, "shuffle": True},
+    "mixed": lambda rows: {"sources": {"a": {"path": write_rows("data/a.jsonl", rows), "repeat": 1.5}}},
+    "lazy": lambda rows: {"path": write_rows("data/a.jsonl", rows), "lazy": True},
+    "streamed": lambda rows: {"remote": write_mds("data/mds", rows, COLUMNS, size_limit=700), "download_retry": 1},
+    "packed stream": lambda rows: {"local": write_mds("data/mds", rows, COLUMNS, size_limit=700), "packing": True},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
 @given(st.data())
-def test_damage_to_any_file_of_the_cache_gives_the_right_batches_or_names_the_file(numbers, monkeypatch, keys, data):
+@closing_streams()
+def test_damage_to_any_one_file_gives_the_right_batches_or_names_the_file(numbers, monkeypatch, way, data):
     monkeypatch.setattr(checked, "_BLOCK", 64)
     monkeypatch.setattr(reader, "_CHECKED_AT_ONCE", data.draw(st.sampled_from([0, 1 << 24])))
-    shutil.rmtree("cache", ignore_errors=True)
-    dataset = {"path": write_rows("a.jsonl", pairs(20)), **keys}
-    expected = [one_epoch(loader(numbers, dataset), key) for key in ("input_ids", "labels")]
+    monkeypatch.setattr(stream_order, "_WORTH_A_FILE", 0)
+    monkeypatch.chdir(tempfile.mkdtemp(dir=Path(os.environ["PADLESS_CACHE"]).parent))
+    Path("data").mkdir()
+    dataset = {**WAYS[way](pairs(20)), "cache_dir": "cache"}
+
+    def batches():
+        gc.collect(1)
+        return (
+            [sequences(each, key) for key in ("input_ids", "labels")] for each in loader(numbers, dataset, 2).dataloader
+        )
+
+    expected, when = list(batches()), data.draw(st.sampled_from(["before", "during"]))
+    running = batches() if when == "during" else iter(())
+    found = list(itertools.islice(running, 1))
     file = data.draw(
-        st.sampled_from(sorted(each for each in Path("cache").rglob("*.*") if each.stat().st_size and each.is_file()))
+        st.sampled_from(sorted(each for each in Path().rglob("*") if each.is_file() and each.stat().st_size))
     )
-    content = bytearray(file.read_bytes())
-    place, damage = data.draw(st.integers(0, len(content) - 1)), data.draw(st.sampled_from(["flip", "cut", "delete"]))
-    content[place] ^= 1 << data.draw(st.integers(0, 7))
-    file.unlink()
-    if damage != "delete":
-        file.write_bytes(content if damage == "flip" else content[:place])
+    # A source that is altered before a run is other data, which nothing can tell from damage.
+    is_other_data = when == "before" and file.parts[0] == "data"
+    damage = "delete" if is_other_data else data.draw(st.sampled_from(["flip", "cut", "delete"]))
+    place = data.draw(st.integers(0, file.stat().st_size - 1))
+    with file.open("r+b") as stream:
+        if damage == "flip":
+            os.pwrite(stream.fileno(), bytes([file.read_bytes()[place] ^ 1 << data.draw(st.integers(0, 7))]), place)
+            os.utime(file, ns=(0, file.stat().st_mtime_ns + 1))  # As if the clock had ticked since it was written.
+        stream.truncate(place if damage == "cut" else file.stat().st_size)
+    if damage == "delete":
+        file.unlink()
     try:
-        found = [one_epoch(loader(numbers, dataset), key) for key in ("input_ids", "labels")]
+        found += running if when == "during" else batches()
     except PadlessError as error:
         assert file.name in str(error) or "later padless" in str(error)
     else:

@@ -93,6 +93,8 @@ def test_fsdp2_trains_evaluates_and_resumes_from_a_sharded_checkpoint(parity):
     assert written() == expected
     resumed = launch({**config, "save_folder": None, "load_path": "saved/ep0-ba2"}, 2, "resumed", FSDP_VERSION="2")
     assert resumed.losses == whole.losses[2:]
+    changed = "global_train_batch_size=8", "train_loader.dataset.on_change=continue", "--checkpoint", "saved/ep0-ba2"
+    assert [each["row"] for each in ask("show", "resumed.yaml", "--step", 3, *changed)] == list(range(9, 17))
 
 
 def test_a_killed_run_resumes_to_the_same_weights_with_dropout(tiny):
@@ -205,3 +207,26 @@ def test_a_waiting_rank_outlasts_the_timeout_and_reports_the_fault_of_another():
     done = launcher(2, "waiting.py")
     assert "met" in done.stdout
     assert "PadlessError: Rank 1: a bad row" in done.stderr
+
+
+def test_a_killed_run_goes_on_with_more_ranks_a_larger_batch_and_a_new_source(tiny):
+    rows = pairs(400)
+    a, b, c = (
+        {"name": name, "path": write_rows(f"{name}.jsonl", own), "weight": weight}
+        for name, own, weight in (("a", rows[:150], 0.5), ("b", rows[150:250], 0.2), ("c", rows[250:], 0.3))
+    )
+    dataset = {"sources": [a, b], "shuffle": True, "on_change": "continue"}
+    config = run_config(tiny, dataset, max_duration="25ba", run_name="run", autoresume=True)
+    config.update(save_folder="saved", save_interval="5ba", callbacks={"padless_monitor": {"keep_losses": True}})
+    killed = launch(config, 1, "killed", kill_at=13)
+    config["train_loader"]["dataset"]["sources"].append(c)
+    resumed = launch({**config, "global_train_batch_size": 12}, 2, "resumed")
+    trained = [sum(resumed.values(f"padless/sources/{name}/trained")) for name in "abc"]
+    assert [each / sum(trained) for each in trained] == pytest.approx([0.5, 0.2, 0.3], rel=0.02)
+
+    fed = [(step, tokens[0] - 10) for step, own in {**killed.steps, **resumed.steps}.items() for tokens in own]
+    assert len({row for _, row in fed}) == len(fed) == 10 * 4 + 15 * 12
+    first = {"a": 0, "b": 150, "c": 250}
+    listed = ask("losses", "resumed.yaml")
+    assert sorted((each["step"], first[each["source"]] + each["row"] - 1) for each in listed) == sorted(fed)
+    assert all(int(each["text"].split()[0]) == first[each["source"]] + each["row"] + 9 for each in listed)

@@ -122,6 +122,11 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
     config = LoaderConfig(keys, dataset, sources or [only_source], stages)
 
     streams = dataset.stream_keys(f"{where}.dataset") if dataset.is_streamed else {}
+    samples_streams = dataset.epoch_size or any(
+        each.given("proportion", "repeat", "choose") for each in streams.values()
+    )
+    if dataset.given("shuffle_seed") and not (dataset.shuffle or samples_streams or config.collator.mlm_probability):
+        notice("`shuffle_seed` has no effect without `shuffle: true`.")
     if config.has_pairs and keys.collator != "padding_free":
         raise PadlessError(f"In `{where}`: pairs are trained on flat rows only. Remove `collator`.")
     if config.is_padded and dataset.packing:

@@ -23,8 +23,8 @@ _READERS: dict[str, Callable[[Input], bool]] = {
     "delimiter": _has_format("csv", "tsv"),
     "document": _has_format("text"),
     "lazy": _has_format(*_TEXT_FORMATS),
-    "dtype": lambda each: isinstance(each, TokenArray),
-    "text_field": lambda each: not isinstance(each, TokenArray),
+    "dtype": lambda each: isinstance(each, TokenArray) and not (each.has_header and each.open().dtype != each.dtype),
+    "text_field": lambda each: not (isinstance(each, TokenArray) or _has_format("text")(each)),
     "on_bad_row": lambda each: not isinstance(each, TokenArray),
     "token_encoding_type": lambda each: not (isinstance(each, TokenArray) or _has_format(*_TEXT_FORMATS)(each)),
     "safe_load": lambda each: isinstance(each, LoadedDataset),
@@ -37,7 +37,8 @@ def notice_unread_keys(sources: Sequence[tuple[DatasetConfig, Sequence[Input]]])
         inputs_by_value: dict[object, list[Input]] = {}
         for dataset, inputs in sources:
             field = type(dataset).model_fields.get(key)
-            if field and (value := getattr(dataset, key)) != field.default:
+            is_for_the_user = key == "text_field" and dataset.preprocessing_fn  # It names the field of plain text.
+            if field and not is_for_the_user and (value := getattr(dataset, key)) != field.default:
                 inputs_by_value.setdefault(value, []).extend(inputs)
         for inputs in inputs_by_value.values():
             if not any(reads(each.whole if isinstance(each, Sliced) else each) for each in inputs):

@@ -51,9 +51,13 @@ class TokenArray:
     def size(self) -> int:
         return self.path.stat().st_size
 
-    def open(self) -> np.ndarray:
+    @property
+    def has_header(self) -> bool:
         with self.path.open("rb") as file:
-            has_header = file.read(6) == np.lib.format.MAGIC_PREFIX
+            return file.read(6) == np.lib.format.MAGIC_PREFIX
+
+    def open(self) -> np.ndarray:
+        has_header = self.has_header
         if not has_header and not self.dtype:
             raise PadlessError(f"{self.name} has no .npy header, so its type is unknown. Set `dtype`, such as uint16.")
         try:
