@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks import chats, data_path, pairs, results, scale, training, trees
+from benchmarks import chats, data_path, losses, pairs, results, scale, training, trees
 from benchmarks.sets import PairSet, public_sets
 
 BENCHMARKS = {
@@ -19,10 +19,12 @@ BENCHMARKS = {
     "few-shot": training.few_shot,
     "each": training.each_reply,
     "grouped": training.grouped,
+    "grouped-trl": training.grouped_against_trl,
     "release": training.against_release,
     "foundry": training.against_foundry,
     "trl": training.against_trl,
     "pairs": pairs.pairs,
+    "losses": losses.losses,
     "prepare": data_path.preparing,
     "loader": data_path.loading,
     "packing": data_path.packing,

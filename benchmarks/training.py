@@ -52,12 +52,12 @@ def against_trl(options: Namespace) -> Iterator[Result]:
     yield speed_up(options.sets[0].name, _PADDING_FREE, *found)
 
 
-def grouped(options: Namespace) -> Iterator[Result]:
+def _grouped_steps(options: Namespace) -> tuple[str, list[str], str]:
+    """The measure, padless's command, and a file with the same steps for the others."""
     data = options.sets[-1]
     rows = _rows_that_fit(options, data)
     dataset = {"path": save(rows, options.scratch / "all.jsonl"), "max_seq_len": options.max_seq_len}
     dataset.update(group_by_prefix=True, shuffle=True, shuffle_seed=17)
-    # The others are given the same steps, as a file in that order.
     batches = padless.build_finetuning_loader(options.tokenizer, options.batch_size, dataset).dataloader
     in_order = []
     for _, batch in zip(range(options.steps + 3), batches, strict=False):
@@ -68,13 +68,21 @@ def grouped(options: Namespace) -> Iterator[Result]:
             )
             in_order.append({"prompt": prompt, "response": response})
     path = save(in_order, options.scratch / "in_order.jsonl")
+    return f"{data.name}, `group_by_prefix`", foundry(options, dataset, {}), path
+
+
+def grouped(options: Namespace) -> Iterator[Result]:
+    measure, ours, path = _grouped_steps(options)
     # Long padded rows do not fit in memory. Foundry pads the whole batch, so its padding stays the same.
     stock = stock_foundry(
         options, path, {"pad_to_longest": True}, device_train_microbatch_size=max(1, options.batch_size // 4)
     )
-    for against, theirs in {_TO_LONGEST: stock, _PADDING_FREE: trl(options, path)}.items():
-        found = duel(options, [foundry(options, dataset, {}), theirs], [options.steps] * 2)
-        yield speed_up(f"{data.name}, `group_by_prefix`", against, *found)
+    yield speed_up(measure, _TO_LONGEST, *duel(options, [ours, stock], [options.steps] * 2))
+
+
+def grouped_against_trl(options: Namespace) -> Iterator[Result]:
+    measure, ours, path = _grouped_steps(options)
+    yield speed_up(measure, _PADDING_FREE, *duel(options, [ours, trl(options, path)], [options.steps] * 2))
 
 
 def few_shot(options: Namespace) -> Iterator[Result]:

@@ -8,6 +8,7 @@ import sysconfig
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 
 def documented_functions() -> Iterator[dict[str, str]]:
@@ -23,8 +24,13 @@ def documented_functions() -> Iterator[dict[str, str]]:
                     yield {"module": path.stem, "code": code, "summary": summary, "docstring": docstring}
 
 
-def write_lines(path: Path, rows: list[dict[str, str]]) -> None:
+def write_lines(path: Path, rows: list[dict[str, Any]]) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def as_chat(row: dict[str, str]) -> dict[str, Any]:
+    turns = f"What does this do?\n\n{row['code']}", row["summary"], "Which module is it from?", row["module"]
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]}
 
 
 def write_corpora(folder: Path, rows: list[dict[str, str]], tokenizer_name: str) -> None:
@@ -32,6 +38,7 @@ def write_corpora(folder: Path, rows: list[dict[str, str]], tokenizer_name: str)
     from streaming import MDSWriter
     from transformers import AutoTokenizer
 
+    write_lines(folder / "chats.jsonl", list(map(as_chat, rows)))
     write_lines(folder / "code.jsonl", [{"text": row["code"]} for row in rows])
     (folder / "prose.txt").write_text("".join(" ".join(row["docstring"].split()) + "\n" for row in rows), "utf-8")
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
@@ -46,7 +53,7 @@ def write_corpora(folder: Path, rows: list[dict[str, str]], tokenizer_name: str)
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpora", action="store_true", help="also write text, a token array and MDS shards")
+    parser.add_argument("--corpora", action="store_true", help="also write chats, text, a token array and MDS shards")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the token array")
     options = parser.parse_args(arguments)
     folder = Path("runs/data")

@@ -14,10 +14,12 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+import runpy
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from helpers import LOADERS_WITH_WORKERS, SMOLLM2, make_number_tokenizer, save_tiny_llama
+from helpers import LOADERS_WITH_WORKERS, ROOT, SMOLLM2, make_number_tokenizer, save_tiny_llama, write_rows
 from padless.model.runner import FlatRunner
 from padless.util.errors import forget_notices
 
@@ -74,3 +76,17 @@ def s3(monkeypatch):
     yield client
     get_backend("s3").reset()
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def data_and_model(tmp_path_factory, smollm2):
+    """The data that the YAMLs read, and a tiny model with their tokenizer."""
+    folder = tmp_path_factory.mktemp("yamls")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        runpy.run_path(str(ROOT / "demo" / "make_data.py"))["main"](["--corpora"])
+        solutions = [{"is_correct": each, "solution": f"It is {each}."} for each in (True, False)]
+        rows = [{"question": f"Is {number} so?", **dict(enumerate(solutions))} for number in range(120)]
+        patch.setattr("sys.argv", ["", write_rows("solutions.jsonl", rows)])
+        runpy.run_path(str(ROOT / "demo" / "make_pairs.py"))
+    return folder / "runs" / "data", save_tiny_llama(folder / "model", smollm2)

@@ -1,4 +1,4 @@
-# DPO on pairs of a right and a wrong solution. docs/preferences.md says how to make them from GSM8K's:
+# DPO on pairs of a right and a wrong solution. docs/guides/preferences.md says how to make them from GSM8K's:
 #   composer -m llmfoundry.cli.cli train yamls/dpo.yaml
 variables:
   model: HuggingFaceTB/SmolLM2-135M

@@ -1,25 +1,10 @@
 """Every YAML in `yamls/` runs, with a tiny model in the place of its own."""
 
-import runpy
-
 import pytest
 from omegaconf import OmegaConf
 
-from helpers import ROOT, ask, save_tiny_llama, save_yaml, write_rows
+from helpers import ROOT, ask, save_yaml
 from runs import train
-
-
-@pytest.fixture(scope="module")
-def data_and_model(tmp_path_factory, smollm2):
-    folder = tmp_path_factory.mktemp("yamls")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        runpy.run_path(str(ROOT / "demo" / "make_data.py"))["main"](["--corpora"])
-        solutions = [{"is_correct": each, "solution": f"It is {each}."} for each in (True, False)]
-        rows = [{"question": f"Is {number} so?", **dict(enumerate(solutions))} for number in range(120)]
-        patch.setattr("sys.argv", ["", write_rows("solutions.jsonl", rows)])
-        runpy.run_path(str(ROOT / "demo" / "make_pairs.py"))
-    return folder / "runs" / "data", save_tiny_llama(folder / "model", smollm2)
 
 
 @pytest.mark.parametrize(

@@ -104,4 +104,11 @@ def identify(together: str, count: int, present: Sequence[SourceRecord], cache: 
     if not (found := search(list({**own, **cached}))):
         return None
     stores = {each: _cached_store(*cached[each]) for each in found if each not in own}
-    return [own.get(each) or _record(Path(stores[each].inputs[0].name).name, stores[each]) for each in found]
+    unmatched = [each for each in present if each.digest not in found]
+
+    def name_of(store: Store) -> str:
+        """That of the source which now reads its file, if there is one."""
+        file = Path(store.inputs[0].name).name
+        return next((each.name for each in unmatched if file in str(each.keys)), file)
+
+    return [own.get(each) or _record(name_of(stores[each]), stores[each]) for each in found]

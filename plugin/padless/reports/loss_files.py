@@ -1,4 +1,4 @@
-"""The Parquet files in which the monitor keeps each sequence's loss. docs/architecture.md has their columns."""
+"""The Parquet files in which the monitor keeps each sequence's loss. docs/losses.md has their columns."""
 
 import re
 from collections.abc import Iterator, Sequence
