@@ -7,7 +7,6 @@ from llmfoundry.models.hf import ComposerHFCausalLM
 from llmfoundry.models.layers.attention import is_flash_v2_installed
 
 from padless.composer.models import FlatRowModel
-from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.runner import Sharing
 from padless.util.errors import PadlessError, notice, suggest
 
@@ -26,4 +25,4 @@ class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
             notice("flash-attn is not installed, so padded batches and generation use eager attention.")
             keys.update(use_flash_attention_2=False, attn_implementation="eager")
         super().__init__(tokenizer, pretrained_model_name_or_path, **keys)
-        self.take_flat_rows(HuggingFaceBackbone, share_prefixes)
+        self.take_flat_rows(share_prefixes)

@@ -15,7 +15,7 @@ from padless.model.attention.rules import Rules
 from padless.model.backbone import Backbone
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch
-from padless.model.runner import Sharing
+from padless.model.runner import FlatRunner, Sharing
 
 _ANY_LENGTH = 1 << 30  # MPT holds the whole row to its `max_seq_len`, which should bound a sequence.
 
@@ -118,4 +118,7 @@ class PadlessMPT(FlatRowModel, ComposerMPTCausalLM):
             attention = {**(keys.get("attn_config") or {}), "attn_impl": "torch"}
             keys.update(attn_config=attention, loss_fn="torch_crossentropy")
         super().__init__(tokenizer, **keys)
-        self.take_flat_rows(MptBackbone, share_prefixes)
+        self.take_flat_rows(share_prefixes)
+
+    def make_runner(self, inner: Any, share_prefixes: Sharing) -> FlatRunner:
+        return FlatRunner(MptBackbone(inner), share_prefixes)

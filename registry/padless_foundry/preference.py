@@ -16,9 +16,9 @@ class PadlessDPO(PairModel, PadlessCausalLM):
     other_keys = tuple(DPOKeys.model_fields)
 
     def __init__(self, tokenizer: Any, share_prefixes: Sharing = True, **keys: Any) -> None:
-        own = DPOKeys.take_from(keys, "model")
+        self.dpo_keys = DPOKeys.take_from(keys, "model")
         super().__init__(tokenizer, share_prefixes=share_prefixes, **keys)
-        self.take_pairs(share_prefixes, own, has_train_metrics=keys.get("use_train_metrics", True))
+        self.use_pair_metrics(in_training=keys.get("use_train_metrics", True))
 
 
 class PadlessReward(PairModel, PadlessCausalLM):
@@ -31,7 +31,7 @@ class PadlessReward(PairModel, PadlessCausalLM):
         keys["config_overrides"] = {**(keys.get("config_overrides") or {}), "num_labels": 1}
         # Composer's checkpoints of an adapter alone do not bring the score head back.
         super().__init__(tokenizer, share_prefixes=share_prefixes, **{**keys, "should_save_peft_only": False})
-        self.take_pairs(share_prefixes, None, has_train_metrics=keys.get("use_train_metrics", True))
+        self.use_pair_metrics(in_training=keys.get("use_train_metrics", True))
 
     def transform_model(self, model: Any) -> Any:
         return with_adapter(model, self._adapter)

@@ -321,3 +321,13 @@ def test_a_mix_of_version_1_goes_on_with_other_sources(numbers, old, keeps_b):
     following = [[token for token in step if token < 100] for step in job.take(30).fed]
     count = next(n for n in range(31) if sum(map(len, following[:n])) >= len(lacking))
     assert lacking and set(lacking) <= {token for step in following[:count] for token in step}
+
+
+@pytest.mark.parametrize(
+    "run", json.loads((FORMATS / "2" / "mixes.json").read_text()), ids=lambda run: str(run["dataset"])
+)
+def test_the_order_and_the_history_of_version_2_never_change(numbers, run, monkeypatch):
+    monkeypatch.chdir(FORMATS / "1")
+    job = Job(numbers, {**run["dataset"], "on_change": "error"}, 5)
+    job.load(run["state"])
+    assert job.take(25).fed == list(map(sorted, run["steps"]))

@@ -1,4 +1,4 @@
-"""What version 1 stored still opens. The files in `formats/1` are never written again."""
+"""What each version stored still opens. The files in `formats` are never written again."""
 
 import importlib
 import json
@@ -15,9 +15,10 @@ DATASET = {"path": str(FOLDER / "rows.jsonl"), "max_seq_len": 20, "shuffle": Tru
 RUNS = json.loads((FOLDER / "runs.json").read_text())
 
 
-def test_a_store_opens_whole(numbers):
+@pytest.mark.parametrize("version", "12")
+def test_a_store_opens_whole(numbers, version):
     feed = loader(numbers, DATASET).dataloader.dataset.feed
-    (new,), old = feed.prepare(), Store(FOLDER / "store", locate(feed.config.dataset.location))
+    (new,), old = feed.prepare(), Store(FOLDER.parent / version / "store", locate(feed.config.dataset.location))
     assert (old.digest, old.ledger, list(old.notes())) == (new.digest, new.ledger, list(new.notes()))
     found = [
         [

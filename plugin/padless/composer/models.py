@@ -12,7 +12,6 @@ from composer.models.huggingface import maybe_get_underlying_model
 from padless.batches.flat import BOUNDS, is_flat
 from padless.batches.layout import LayoutOptions
 from padless.composer.internals import AnyConfigModel, add_to_metric
-from padless.model.backbone import Backbone
 from padless.model.flops import Flops
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.hugging_face.modules import freeze_other_modalities
@@ -37,10 +36,13 @@ def device_of(state: State) -> torch.device:
 class FlatRowModel(AnyConfigModel):
     """Takes flat rows itself, and leaves every other batch to the stock class that follows it."""
 
-    def take_flat_rows(self, backbone_class: type[Backbone], share_prefixes: Sharing) -> None:
-        backbone = backbone_class(maybe_get_underlying_model(self.model))
+    def make_runner(self, inner: Any, share_prefixes: Sharing) -> FlatRunner:
+        return FlatRunner(HuggingFaceBackbone(inner), share_prefixes)
+
+    def take_flat_rows(self, share_prefixes: Sharing) -> None:
         freeze_other_modalities(self.model)
-        self.runner: FlatRunner = FlatRunner(backbone, share_prefixes)
+        self.runner = self.make_runner(maybe_get_underlying_model(self.model), share_prefixes)
+        backbone = self.runner.backbone
         with contextlib.suppress(AttributeError, TypeError):  # Not every config says how large its attention is.
             self._flops = Flops(backbone.inner, backbone.head())
         self.model_forward_args.add(BOUNDS)
@@ -101,4 +103,4 @@ class CausalLM(FlatRowModel):
         super().__init__(
             model, tokenizer, **{"use_logits": True, "shift_labels": True, "metrics": metrics, **arguments}
         )
-        self.take_flat_rows(HuggingFaceBackbone, share_prefixes)
+        self.take_flat_rows(share_prefixes)

@@ -14,7 +14,7 @@ from padless.config.model import DPOKeys
 from padless.loader.batches import RankBatches
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.hugging_face.scoring import ScoringBackbone, take_pad_token
-from padless.model.runner import Sharing, wrong_kind_of_batch
+from padless.model.runner import FlatRunner, Sharing, wrong_kind_of_batch
 from padless.preference.runners import DPORunner, RewardRunner
 from padless.preference.weights import Live
 
@@ -65,20 +65,23 @@ class PreferenceAccuracy(_MeanOverPairs):
 
 
 class PairModel(FlatRowModel):
-    def take_pairs(self, share_prefixes: Sharing, keys: DPOKeys | None, *, has_train_metrics: bool = True) -> None:
-        """Without `keys`, it is a reward model."""
-        self.take_flat_rows(HuggingFaceBackbone if keys else ScoringBackbone, share_prefixes)
-        backbone = self.runner.backbone
-        self.runner = DPORunner(backbone, share_prefixes, keys) if keys else RewardRunner(backbone, share_prefixes)
-        if not keys and self.tokenizer is not None:
-            take_pad_token(backbone.config, self.tokenizer)
+    dpo_keys: DPOKeys | None = None  # Without them, it is a reward model.
 
+    def make_runner(self, inner: Any, share_prefixes: Sharing) -> FlatRunner:
+        if self.dpo_keys:
+            return DPORunner(HuggingFaceBackbone(inner), share_prefixes, self.dpo_keys)
+        backbone = ScoringBackbone(inner)
+        if self.tokenizer is not None:
+            take_pad_token(backbone.config, self.tokenizer)
+        return RewardRunner(backbone, share_prefixes)
+
+    def use_pair_metrics(self, *, in_training: bool) -> None:
         def metrics() -> dict[str, Metric]:
             return {kind.__name__: kind() for kind in _MeanOverPairs.__subclasses__()}
 
         in_context = {name: each for name, each in self.get_metrics().items() if name.startswith("InContextLearning")}
-        self.train_metrics = metrics() if has_train_metrics else {}
-        self.val_metrics = {**metrics(), **(in_context if keys else {})}
+        self.train_metrics = metrics() if in_training else {}
+        self.val_metrics = {**metrics(), **(in_context if self.dpo_keys else {})}
 
     def meet_loaders(self, loaders: Sequence[RankBatches], state: State) -> None:
         if not (isinstance(self.runner, DPORunner) and self.runner.reference):
@@ -113,9 +116,10 @@ class DPO(PairModel):
     """`CausalLM` for pairs. It also takes the keys that `padless_dpo` adds."""
 
     def __init__(self, model: Any, tokenizer: Any = None, *, share_prefixes: Sharing = True, **arguments: Any) -> None:
-        keys = DPOKeys.take_from(arguments, "DPO")
+        self.dpo_keys = DPOKeys.take_from(arguments, "DPO")
         super().__init__(model, tokenizer, **{"use_logits": True, "shift_labels": True, **arguments})
-        self.take_pairs(share_prefixes, keys, has_train_metrics=arguments.get("metrics") != [])
+        self.take_flat_rows(share_prefixes)
+        self.use_pair_metrics(in_training=arguments.get("metrics") != [])
 
 
 class RewardModel(PairModel):
@@ -124,4 +128,5 @@ class RewardModel(PairModel):
     def __init__(self, model: Any, tokenizer: Any = None, *, share_prefixes: Sharing = True, **arguments: Any) -> None:
         # Composer's checkpoints of an adapter alone do not bring the score head back.
         super().__init__(model, tokenizer, **{**arguments, "should_save_peft_only": False})
-        self.take_pairs(share_prefixes, None, has_train_metrics=arguments.get("metrics") != [])
+        self.take_flat_rows(share_prefixes)
+        self.use_pair_metrics(in_training=arguments.get("metrics") != [])

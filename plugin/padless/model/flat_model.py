@@ -32,12 +32,16 @@ class FlatModel(nn.Module):
         self.training = model.training  # `from_pretrained` gives a model in eval mode.
 
     def _make_runner(self, inner: nn.Module, share_prefixes: Sharing) -> FlatRunner:
+        return FlatRunner(self._language_backbone(inner), share_prefixes)
+
+    @staticmethod
+    def _language_backbone(inner: nn.Module) -> HuggingFaceBackbone:
         if not hasattr(inner, "get_output_embeddings") or inner.get_output_embeddings() is None:
             raise PadlessError(
                 f"`FlatModel` takes a language model of transformers, with its head, not {type(inner).__name__}. "
                 "Load it with `AutoModelForCausalLM`, and put DDP around the `FlatModel`."
             )
-        return FlatRunner(HuggingFaceBackbone(inner), share_prefixes)
+        return HuggingFaceBackbone(inner)
 
     @torch.compiler.disable(recursive=False)
     def forward(self, microbatch: Mapping[str, Any]) -> Any:

@@ -21,8 +21,11 @@ class FlatDPO(FlatModel):
     runner: DPORunner
 
     def __init__(self, model: nn.Module, *, share_prefixes: Sharing = True, **keys: Any) -> None:
+        self._keys = DPOKeys.parse(keys, "FlatDPO")
         super().__init__(model, share_prefixes=share_prefixes)
-        self.runner = DPORunner(self.runner.backbone, share_prefixes, DPOKeys.parse(keys, "FlatDPO"))
+
+    def _make_runner(self, inner: nn.Module, share_prefixes: Sharing) -> FlatRunner:
+        return DPORunner(self._language_backbone(inner), share_prefixes, self._keys)
 
     def compute_reference(self, *steps: Steps) -> None:
         """All ranks call this before training: after sharding and loading any state, and under the same autocast."""
