@@ -254,7 +254,7 @@ def test_a_stage_changes_the_shares_at_its_time_and_resumes(numbers, tiny, at, p
         ([{"at": "5ba", "weights": {"a": 1, "b": 1e-6}}], "too small"),
         ([{"at": "0.5dur", "weights": {"a": 1, "b": 1}}], "needs `max_duration`"),
         ([{"at": at, "weights": {"a": 1, "b": 1}} for at in ("9ba", "5ba")], "in order"),
-        ([{"at": at, "weights": {"a": 1, "b": 1}} for at in ("9ba", "50tok")], "comes before"),
+        ([{"at": "1e30ba", "weights": {"a": 1, "b": 1}}], "2000ba"),
     ],
 )
 def test_a_wrong_stage_is_named(numbers, stages, cause):
@@ -331,3 +331,23 @@ def test_the_order_and_the_history_of_version_2_never_change(numbers, run, monke
     job = Job(numbers, {**run["dataset"], "on_change": "error"}, 5)
     job.load(run["state"])
     assert job.take(25).fed == list(map(sorted, run["steps"]))
+
+
+def test_a_stage_that_has_begun_stays_so_in_a_longer_run_with_another_mix(numbers, caplog):
+    stages = [{"at": "0.5dur", "weights": {"a": 0, "b": 1}}]
+    before = Job(numbers, {"sources": weighted(), "stages": stages}, max_duration="8ba").take(6)
+    sources = [source("a", 80, weight=9), weighted()[1]]
+    job = Job(numbers, {"sources": sources, "stages": stages}, after=before, max_duration="20ba").take(4)
+    assert min(token for step in job.fed[4:] for token in step) >= 100
+    assert "The stage at 0.5dur has begun, so its weights hold" in caplog.text
+    renamed = {"sources": [sources[0], {**sources[1], "name": "z"}], "on_change": "error"}
+    renamed["stages"] = [{"at": "0.5dur", "weights": {"a": 0, "z": 1}}]
+    assert Job(numbers, renamed, after=job, max_duration="20ba").take(3).fed == job.take(3).fed
+
+
+def test_plan_warns_of_stages_and_skipped_steps_that_never_come(tiny):
+    stages = [{"at": at, "weights": {"a": 1, "b": 1}} for at in ("9ba", "50tok", "500ba")]
+    dataset = {"sources": weighted(), "stages": stages, "skip_steps": [*range(1, 3), 400]}
+    _, output, notices = command("plan", save_yaml(run_config(tiny, dataset, max_duration="20ba")), main=main)
+    assert "before step 400 of `skip_steps`" in output and "before the stage at 500ba" in output
+    assert "Skipped     2 steps" in output and "The stage at 50tok comes before" in notices

@@ -164,3 +164,29 @@ def test_an_order_file_of_version_1_still_answers(numbers):
     path = save_yaml(run_config("tokenizer", run["dataset"], seed=17, max_duration="3ep", variables={"padless": order}))
     for step in (1, 17, len(run["steps"])):
         assert [tokens[0] for tokens in shown(path, step)] == sorted(run["steps"][step - 1])
+
+
+@pytest.mark.parametrize(("batch", "before", "after"), [(4, 2, -1), (2, 6, 6)])
+def test_another_subset_leaves_the_past_as_it_was(tiny, batch, before, after):
+    dataset = {"path": write_rows("a.jsonl", pairs(24)), "shuffle": True, "on_change": "continue"}
+    config = keeping(tiny, dataset, max_duration="3ep", save_interval="4ba", save_overwrite=True)
+    config["scheduler"] = {"name": "cosine_with_warmup", "t_warmup": "1ep", "t_max": "3ep"}
+    first = train_plain({**config, "global_train_batch_size": batch, "train_subset_num_batches": before}, "first")
+    checkpoint = str(next(Path("saved").glob("*-ba4-*")))
+    second = train_plain({**config, "load_path": checkpoint, "train_subset_num_batches": after})
+    fed = {**dict(list(first.steps.items())[:4]), **second.steps}
+    assert {step: shown("record.yaml", step) for step in fed} == fed
+    assert ask("plan", "record.yaml", main=main)["steps"] == len(fed)
+
+
+def test_an_older_checkpoint_trims_the_losses_and_edited_data_lends_them_no_text(tiny, caplog):
+    config = keeping(tiny, {"path": write_rows("a.jsonl", pairs(24))}, save_interval="2ba", save_overwrite=True)
+    train_plain(config)
+    for step, skipped in ((2, []), (4, [6])):
+        config["train_loader"]["dataset"]["skip_steps"] = skipped
+        train_plain({**config, "load_path": f"saved/ep0-ba{step}-rank0.pt", "save_interval": "1ep"})
+    assert [each["row"] for each in kept()] == list(range(1, 21))
+    assert shown("record.yaml", 6, "train_loader.dataset.skip_steps=[]") == []
+    write_rows("a.jsonl", pairs(24)[1:])
+    assert {each["text"] for each in ask("losses", "record.yaml", main=main)} == {None}
+    assert "fresh start, and not that of saved/padless-order" in caplog.text

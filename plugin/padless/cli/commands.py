@@ -105,7 +105,7 @@ def losses(options: Namespace, host: Host) -> Outcome:
         raise PadlessError(
             f"{options.config} does not say where the run saves. Add save_folder=FOLDER or run_name=NAME."
         )
-    run = config.open_run(config.roles("train")[0], 1, options.checkpoint)
+    run = config.open_run(config.roles("train")[0], 1, options.checkpoint, has_trained=True)
     tables = read_losses(folder, run.feed.config.dataset.cache, options.steps)
     most_listed = options.rows or (1000 if options.json else 10)
     found = survey(tables, options.source, most_listed, has_pairs=run.feed.config.has_pairs)

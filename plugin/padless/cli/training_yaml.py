@@ -1,6 +1,7 @@
 """A training YAML, read as Foundry reads it but without Foundry."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import sys
@@ -16,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from padless.cli.host import Host
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
 from padless.cli.saved_runs import SavedRun, from_checkpoint, order_files_in
+from padless.config.keys import as_dict
 from padless.config.times import parse_duration
 from padless.feeds.feed import Feed
 from padless.feeds.opening import open_feed
@@ -136,15 +138,16 @@ class TrainingYaml(Mapping[str, Any]):
             raise PadlessError("A stage at a fraction of the run needs `max_duration` in ep, ba or tok.")
         return Run(feed, duration, data_ranks, microbatch)
 
-    def open_run(self, role: str, world_size: int, checkpoint: str | None) -> Run:
-        """With its history, where that is known."""
+    def open_run(self, role: str, world_size: int, checkpoint: str | None, *, has_trained: bool = False) -> Run:
+        """With its history, where that is known. That of a run which `has_trained` is worth a remote search."""
         run = self.open(role, world_size)
-        if role == "train" and (saved := self._saved_run(run.feed, checkpoint)):
+        if role == "train" and (saved := self._saved_run(run.feed, checkpoint, has_trained)):
             run.feed.resume(saved.fingerprint, saved.position)
             run.feed.course.open_the_past()
+            return dataclasses.replace(run, is_as_trained=True)
         return run
 
-    def _saved_run(self, feed: Feed, checkpoint: str | None) -> SavedRun | None:
+    def _saved_run(self, feed: Feed, checkpoint: str | None, has_trained: bool) -> SavedRun | None:
         dataset, folder = feed.config.dataset, self.run_folder
         may_change = dataset.on_change == "continue"
         if checkpoint or self._is_order_file:
@@ -155,13 +158,19 @@ class TrainingYaml(Mapping[str, Any]):
                 listed = "".join(f"\n  {each}" for each in refused)
                 raise PadlessError(f"This is no longer the order that {saved.name} describes:{listed}\nRestore these.")
             return saved
-        if folder and (may_change or not is_address(folder)):
-            for saved in (each for each in order_files_in(folder, dataset.cache) if not each.changes(feed)):
-                if len(feed.course.read_history(saved.fingerprint).stages) > 1:
-                    notice(f"This follows the history in {saved.name}.")
-                return saved
-        if may_change:
-            notice("This is the order of a fresh start. For a run that has changed, name its --checkpoint.")
+        is_worth_a_request = has_trained or may_change or dataset.stages or dataset.skip_steps
+        is_searched = is_worth_a_request or not is_address(folder or "")
+        found = order_files_in(folder, dataset.cache) if folder and is_searched else []
+        for saved in (each for each in found if not each.changes(feed)):
+            history = feed.course.read_history(saved.fingerprint)
+            if history.stages[1:] or history.skipped:
+                notice(f"This follows the history in {saved.name}.")
+            return saved
+        fresh = "This is the order of a fresh start"
+        if found:
+            notice(f"{fresh}, and not that of {found[0].name}. Since then, {found[0].changes(feed)[0]}.")
+        elif may_change or any(each.time.unit == "dur" for each in feed.config.stages):
+            notice(f"{fresh}. For a run that was resumed with other settings, name its --checkpoint.")
         return None
 
     @property
@@ -179,16 +188,16 @@ class TrainingYaml(Mapping[str, Any]):
             beside = Path(self._path).parent
             return str(beside) if (beside / loss_files.FOLDER).exists() else self._order.get("folder") or str(beside)
         with contextlib.suppress(PadlessError):  # A key that only training needs may be unset.
-            monitor = (self.get("callbacks") or {}).get("padless_monitor") or {}
+            monitor = as_dict(as_dict(self.get("callbacks") or {}, "callbacks").get("padless_monitor") or {}, "monitor")
             folder = str(monitor.get("save_folder") or self.get("save_folder") or "").replace("{rank}", "0")
             name = self.get("run_name") or os.environ.get("RUN_NAME") or "{run_name}"
             if folder and "{run_name}" not in (folder := folder.replace("{run_name}", str(name))):
                 return folder
         return None
 
-    def _subset(self, key: str) -> int | None:
+    def _subset(self, key: str) -> int:
         steps = self.get(key)
-        return steps if isinstance(steps, int) and steps > 0 else None
+        return steps if isinstance(steps, int) and steps > 0 else 0
 
     def _train_batch(self, world_size: int) -> int:
         size = self.get("global_train_batch_size")

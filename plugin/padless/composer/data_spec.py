@@ -81,9 +81,8 @@ class Loader(BatchLoader):
 
     def __len__(self) -> int:
         """All the steps of the current epoch."""
-        steps = self.dataset.steps_in(self.sampler.position(None).epoch)
-        self.sampler.run_length.lengths_given.add(steps)
-        return steps
+        self.sampler.run_length.notice_subset()
+        return self.dataset.steps_in(self.sampler.position(None).epoch)
 
     def __iter__(self) -> Iterator[Batch]:
         trainer, config = CallingTrainer.find(), self.dataset.feed.config

@@ -1,5 +1,6 @@
 """Every use of Composer's private attributes, and of torchmetrics'. They are why Composer's version is pinned."""
 
+import inspect
 import weakref
 from typing import Any
 
@@ -72,6 +73,25 @@ class CallingTrainer:
         Composer removes them after three clean steps, since it takes all steps to be one size.
         """
         self.trainer.num_consecutive_non_OOM_batches = 0
+
+
+def subset_being_given() -> int | None:
+    """`train_subset_num_batches`, or 0 for none, if a trainer that is being told of it is among the callers.
+
+    It cannot be read afterwards, since `dataloader_len` is the lesser of that and the loader's length.
+    """
+    given = caller_variables(Trainer.fit) or caller_variables(Trainer.__init__)
+    if not given or (given["train_subset_num_batches"] is None and given["train_dataloader"] is None):
+        return None
+    return max(0, int(given["train_subset_num_batches"] or 0))
+
+
+def schedules_of(state: State) -> list[Any]:
+    """Composer's own schedulers, which it has wrapped in torch's, and those within them."""
+    functions = (function for each in state.schedulers for function in getattr(each, "lr_lambdas", ()))
+    found = [inspect.getclosurevars(each).nonlocals.get("scheduler") for each in filter(inspect.isfunction, functions)]
+    found = [each for each in found if hasattr(each, "__dict__")]
+    return found + [part for each in found for part in vars(each).values() if hasattr(part, "t_max")]
 
 
 class AnyConfigModel(HuggingFaceModel):

@@ -17,21 +17,33 @@ _SECONDS_BETWEEN_FILES, _MOST_ROWS_A_FILE = 300, 1 << 20
 
 
 class KeptLosses:
-    """A file ends wherever a checkpoint is saved. So a resume need only remove the files that begin after it."""
+    """What waits is saved before each checkpoint is, and a resume removes the steps after its own."""
 
     def __init__(self, feed: Feed, destination: Destination, steps_done: int) -> None:
         self._feed, self._destination = feed, destination
         self._waiting: list[np.ndarray] = []
         self._saved_at = time.monotonic()
         if rank_and_world_size()[0] == 0:
-            names = destination.names_in(loss_files.FOLDER)
-            later = [name for name in names if (loss_files.first_step_of(name) or 0) > steps_done]
-            for name in later:
-                destination.remove(f"{loss_files.FOLDER}/{name}", self._as_parquet([]))
-            if later:
-                notice(
-                    f"The losses that were kept of steps after {steps_done} are removed, as those are trained again."
-                )
+            self._remove_after(steps_done)
+
+    def _remove_after(self, step: int) -> None:
+        destination, folder = self._destination, loss_files.FOLDER
+        files = sorted(
+            (first, name) for name in destination.names_in(folder) if (first := loss_files.first_step_of(name))
+        )
+        for first, name in reversed(files):
+            if first > step:
+                destination.remove(f"{folder}/{name}", self._as_parquet([]))
+                notice(f"The losses that were kept of steps after {step} are removed, as those are trained again.")
+                continue
+            # It may run past a checkpoint of another start.
+            table = loss_files.read_file(
+                f"{destination.folder.rstrip('/')}/{folder}/{name}", self._feed.config.dataset.cache
+            )
+            if len(earlier := table.filter(table["step"].to_numpy() <= step)) < len(table):
+                destination.save(f"{folder}/{name}", loss_files.as_bytes(earlier))
+            if len(table):
+                return
 
     def add(self, step: int, tally: Tally, microbatches: Sequence[tuple[Tally, torch.Tensor]]) -> None:
         """All ranks call this once the step is done. A loss is a sequence's sum, or that of a pair."""

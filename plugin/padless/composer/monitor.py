@@ -64,6 +64,7 @@ class Monitor(Callback):
         """A run keeps to one file through all its changes. Another run in the same folder overwrites nothing."""
         position = state.train_dataloader.sampler.position(None)
         fingerprint = self._feed.fingerprint(position)
+        fingerprint[HISTORY]["skipped"] = self._feed.course.whole.skipped  # An override may have named them.
         order = {"order_version": ORDER_VERSION, **position._asdict(), "started": time.time()}
         variables = {"padless": {**order, "folder": destination.folder, "fingerprint": fingerprint}}
         config = _escaped(plain({**self._run_config(state), "variables": variables}))

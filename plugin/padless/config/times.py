@@ -13,7 +13,8 @@ class Time(NamedTuple):
 
 def parse_time(text: object) -> Time | None:
     found = _TIME.fullmatch(str(text).strip())
-    return Time(float(found[1].replace("_", "")), found[2].lower()) if found else None
+    time = Time(float(found[1].replace("_", "")), found[2].lower()) if found else None
+    return time if time and time.amount < (1e17 if time.unit == "tok" else 1e13) else None  # Counts are int64.
 
 
 def parse_duration(text: object) -> Time | None:

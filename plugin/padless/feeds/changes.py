@@ -20,9 +20,9 @@ def setting_changes(saved: Mapping[str, Any], fingerprint: Mapping[str, Any]) ->
     """A key that only one of them has is from another release, and says nothing."""
 
     def shown(name: str, value: Any) -> str:
-        return (
-            f"of checksum {value[:8]}" if name in _DIGESTS else value if isinstance(value, str) else json.dumps(value)
-        )
+        if name in _DIGESTS:
+            return f"of checksum {value[:8]}"
+        return value if isinstance(value, str) else json.dumps(value)
 
     for name, was in saved.items():
         if (now := fingerprint.get(name, was)) != was:
@@ -57,7 +57,10 @@ def mix_changes(
         changes = changes or [
             change("passes over the sources", *([each.passes for each in own] for own in (kept.values(), shares)))
         ]
-    if past.schedule != schedule:
+    renamed = {record.name: records[slot].name for record, _, slot in before if slot is not None}
+    if [
+        {**each, "weights": {renamed.get(k, k): v for k, v in each["weights"].items()}} for each in past.schedule
+    ] != schedule:
         changes.append(change("stages", *(json.dumps(each) if each else "none" for each in (past.schedule, schedule))))
     return changes
 

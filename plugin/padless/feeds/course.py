@@ -24,7 +24,7 @@ class Course:
         self._config, self._batch_size, self._size = config, batch_size, epoch_size
         self._past, self.resumed_at = self._beginning(), Position()
         self.duration: Time | None = None
-        self._subset: int | None = None
+        self._subset = 0
         self._lay_out()
 
     def read_history(self, saved: Mapping[str, Any]) -> History:
@@ -51,14 +51,19 @@ class Course:
     def start_afresh(self) -> None:
         self.resume(self._beginning(), Position())
 
-    def set_length(self, duration: Time | None, subset: int | None, position: Position | None = None) -> None:
-        """Tell it `max_duration` and `train_subset_num_batches`. What came before `position` stays as it was."""
+    def set_length(self, duration: Time | None, subset: int, position: Position | None = None) -> None:
+        """Tell it `max_duration` and `train_subset_num_batches`, or 0. All before `position` stays as it was."""
         if subset == self._subset and (duration == self.duration or not self._config.stages):
             self.duration = duration
             return
         past = None if position is None else self.history(position)
         self.duration, self._subset = duration, subset
         self.resume(past or self._past, self.resumed_at if position is None else position)
+
+    @property
+    def whole(self) -> History:
+        """With the stages and the skipped steps that are yet to come."""
+        return self._whole
 
     def history(self, position: Position) -> History:
         """Up to and including the stage of this step."""
@@ -84,12 +89,13 @@ class Course:
             lambda epoch: self._epoch_size(history, epoch),
             drop_last=self._config.drop_last,
             skipped=history.skipped,
-            subset=self._subset,
         )
 
     def _lay_out(self) -> None:
         self._whole = self._past
-        self._update()
+        self._update(
+            stages=[each._replace(subset=self._subset) if each.subset is None else each for each in self._past.stages]
+        )
         position = self.timeline.normalised(self.resumed_at)
         done, wanted = self.timeline.steps_before(position), set(self._config.skip_steps)
         if late := sorted(each for each in wanted if each <= done and each not in self._past.skipped):
@@ -98,10 +104,14 @@ class Course:
         self._go_on(position)
 
     def _go_on(self, position: Position) -> None:
-        if self._batch_size != self._whole.stages[-1].batch_size:
+        if self._has_other_steps():
             self._add_stage(position)
+
+    def _has_other_steps(self) -> bool:
+        last = self._whole.stages[-1]
+        return (last.batch_size, last.subset) != (self._batch_size, self._subset)
 
     def _add_stage(self, position: Position, tokens: int = 0, **parts: Any) -> None:
         blend = max(0, len(parts.get("blends", self._whole.blends)) - 1)
-        stage = Stage(position, self.timeline.first_place(position), self._batch_size, blend, tokens)
+        stage = Stage(position, self.timeline.first_place(position), self._batch_size, blend, tokens, self._subset)
         self._update(stages=[*self._whole.stages, stage], **parts)

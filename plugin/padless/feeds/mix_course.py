@@ -52,8 +52,8 @@ class MixCourse(Course):
         return history.model_copy(update={"blends": [blender.following([], 0, 0, self.shares)]})
 
     def _history_of_version_1(self, saved: Mapping[str, Any]) -> History:
-        history, passes = super()._history_of_version_1(saved), saved["mix"]
-        sources = past_sources.identify(saved["data"], len(passes), self._records, self._config.dataset.cache)
+        history, passes = super()._history_of_version_1(saved), saved.get("mix", ())
+        sources = past_sources.identify(saved.get("data", ""), len(passes), self._records, self._config.dataset.cache)
         if sources is None:
             return history
         history = history.model_copy(update={"sources": sources})
@@ -133,15 +133,10 @@ class MixCourse(Course):
 
         self.plan = Plan(self.timeline, members, self._mean_of_a_place(history.blends[-1], "sequences"))
 
-    @property
-    def whole(self) -> History:
-        """With the stages that are yet to come."""
-        return self._whole
-
     def _go_on(self, position: Position) -> None:
         past, place = self._whole, self.timeline.first_place(position)
         has_new_mix = bool(self.changes(past))
-        is_new = has_new_mix or self._batch_size != past.stages[-1].batch_size
+        is_new = has_new_mix or self._has_other_steps()
         tokens = self._tokens_before(position, is_counted=True) if is_new else 0
         slots = past_sources.match(past.sources, self._records)
         slots += [each for each in range(len(self._records)) if each not in slots]
@@ -158,20 +153,25 @@ class MixCourse(Course):
             self._add_stage(position, tokens, blends=[*past.blends, blend])
         elif is_new:
             self._add_stage(position, tokens)
-        self._plan_ahead(self.timeline.steps_before(position))
+        done, begun = self.timeline.steps_before(position), past.schedule[: past.blends[-1].planned]
+        self._plan_ahead(done, {each["at"] for each in begun})
+        in_force = self.history(position).blends[-1].planned
+        if has_new_mix and in_force:
+            at = self._schedule[in_force - 1]["at"]
+            notice(f"The stage at {at} has begun, so its weights hold, and not those of `sources`.")
 
-    def _plan_ahead(self, done: int) -> None:
-        """A stage whose time has passed begins now."""
+    def _plan_ahead(self, done: int, begun: set[str]) -> None:
+        """A stage whose time has passed begins now. So does one that had `begun` under another `max_duration`."""
         stages, names = self._config.stages, dict(enumerate(each.name for each in self._records))
-        times = [self._resolved(each.time) for each in stages]
+        times = [Time(0, "ba") if each.at in begun else self._resolved(each.time) for each in stages]
         counts_tokens, latest = any(each and each.unit == "tok" for each in times), done
         for number in range(self._whole.blends[-1].planned, len(stages)):
             if (time := times[number]) is None:
                 return
             steps = self._steps_until(int(time.amount)) if time.unit == "tok" else int(time.amount)
             if latest > max(steps, done):
-                raise PadlessError(f"The stage at {stages[number].at} comes before the one above it. Reorder `stages`.")
-            latest = max(steps, done)
+                notice(f"The stage at {stages[number].at} comes before the one above it, which so gets no step.")
+            latest = max(steps, latest)
             position, blends = self.timeline.position(latest), self._whole.blends
             weights = [stages[number].weights[names[slot]] if slot in names else 0 for slot in self.slots]
             place = self.timeline.first_place(position)

@@ -80,7 +80,7 @@ class Steps:
             raise PadlessError(f"`model` must be a `FlatModel`, not {type(model).__name__}.")
         self._config = parse_loader(KINDS[kind], {"dataset": dataset, **keys}, "Steps")
         self._batches = RankBatches(self._config, tokenizer, global_batch_size, rank, world_size)
-        self._batches.feed.course.set_length(parse_duration(max_duration), None)
+        self._batches.feed.course.set_length(parse_duration(max_duration), 0)
         if self._batches.feed.course.lacks_duration:
             raise PadlessError("A stage at a fraction of the run needs `max_duration`, in ep, ba or tok.")
         self._loader = BatchLoader(self._batches, Positions(self._batches))

@@ -24,6 +24,7 @@ class Stage(NamedTuple):
     batch_size: int
     blend: int = 0  # The number of its mix.
     tokens: int = 0  # That the run was fed before it.
+    subset: int | None = None  # An epoch ends after this many steps. 0 is no limit, and None not yet known.
 
 
 class Stretch(NamedTuple):
@@ -36,7 +37,7 @@ class Stretch(NamedTuple):
 
 
 class Timeline:
-    """`skipped` holds step numbers, from 1. `subset` ends each epoch after that many steps."""
+    """`skipped` holds step numbers, from 1."""
 
     def __init__(
         self,
@@ -45,9 +46,8 @@ class Timeline:
         *,
         drop_last: bool = False,
         skipped: Sequence[int] = (),
-        subset: int | None = None,
     ) -> None:
-        self.stages, self.epoch_size, self._drop_last, self._subset = list(stages), epoch_size, drop_last, subset
+        self.stages, self.epoch_size, self._drop_last = list(stages), epoch_size, drop_last
         self._starts = [stage.start for stage in stages]
         # Epochs have the same number of steps from each of these to the next.
         self._epochs = sorted({stage.start.epoch + later for stage in stages for later in (0, 1)})
@@ -66,7 +66,8 @@ class Timeline:
         stage = self._last_stage_of(epoch)
         step, place = (stage.start.step, stage.place) if stage.start.epoch == epoch else (0, 0)
         left = self.epoch_size(epoch) - place
-        return step + (left // stage.batch_size if self._drop_last else -(-left // stage.batch_size))
+        steps = step + (left // stage.batch_size if self._drop_last else -(-left // stage.batch_size))
+        return max(step, min(steps, stage.subset or steps))
 
     def _last_stage_of(self, epoch: int) -> Stage:
         return self.stages[bisect.bisect_left(self._starts, (epoch + 1, 0)) - 1]
@@ -77,8 +78,7 @@ class Timeline:
         return len(set(self._lengths)) == 1
 
     def steps_in(self, epoch: int) -> int:
-        steps = self._lengths[bisect.bisect_right(self._epochs, epoch) - 1]
-        return min(steps, self._subset or steps)
+        return self._lengths[bisect.bisect_right(self._epochs, epoch) - 1]
 
     def steps_before(self, position: Position) -> int:
         run = bisect.bisect_right(self._epochs, position.epoch) - 1

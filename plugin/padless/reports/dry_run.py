@@ -19,7 +19,7 @@ from padless.plan.timeline import Position
 from padless.reports.run import Run
 from padless.reports.stages import stage_report
 from padless.store.reader import Store
-from padless.util.errors import PadlessError, counted
+from padless.util.errors import counted
 
 _MOST_STEPS_EXAMINED, _MOST_SEQUENCES_EXAMINED = 3000, 100_000
 _MOST_SEQUENCES_GROUPED = 2_000_000
@@ -44,7 +44,8 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
     sequences, tokens, trained, packs = _count_epoch(feed, stores, epoch)
     ledger = {key: sum(store.ledger[key] for store in stores) for key in (*TOKEN_ENTRIES, "rows", "examples")}
     is_mix, fed = _is_mix(feed), int(tokens.sum())
-    skipped = {each: feed.left_out(each) for each in feed.timeline.skipped}
+    end = feed.timeline.position(steps)
+    skipped = {each: feed.left_out(each) for each in feed.timeline.skipped if each < max(end, Position(epoch + 1, 0))}
     skipped_now = sum((own for each, own in skipped.items() if each.epoch == epoch), Counter[str]())
     left_over = 0 if is_mix else ledger["trained"] + ledger["context"] - fed - skipped_now["skipped_tokens"]
     entries = {"trained": int(trained.sum()), "context": fed - int(trained.sum()), "truncated": ledger["truncated"]}
@@ -57,8 +58,7 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
         warnings.append(
             f"Each epoch drops {counted(count, 'sequence')}. See `drop_last` and `train_subset_num_batches`."
         )
-    if not fed:
-        raise PadlessError("`skip_steps` leaves nothing of the first epoch. Name fewer steps.")
+    warnings += _too_late(feed, steps)
     arguments = run, int(sequences.sum()), fed
     examined, grouped = _examine_steps(*arguments), _computed_if_grouped(*arguments)
     if grouped and (gain := examined["computed_tokens"] / grouped) >= _WORTH_GROUPING:
@@ -90,11 +90,19 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
                 "rows_of_other_side",
             )
         },
-        "skipped_steps": len(skipped),
-        **{key: sum(each[key] for each in skipped.values()) for key in ("skipped_sequences", "skipped_tokens")},
+        "skipped_steps": len(in_run := [own for each, own in skipped.items() if each < end]),
+        **{key: sum(each[key] for each in in_run) for key in ("skipped_sequences", "skipped_tokens")},
         "listed_rows": list(itertools.islice(notes, most_listed)),
         "warnings": warnings,
     }
+
+
+def _too_late(feed: Feed, steps: int) -> Iterator[str]:
+    if late := [each for each in feed.config.skip_steps if each > steps]:
+        yield f"The run ends at step {steps:,}, before step {late[0]:,} of `skip_steps`."
+    if stages := feed.config.stages:
+        begun = feed.course.history(feed.timeline.position(max(steps - 1, 0))).blends[-1].planned
+        yield from (f"The run ends at step {steps:,}, before the stage at {each.at}." for each in stages[begun:])
 
 
 def _is_mix(feed: Feed) -> bool:

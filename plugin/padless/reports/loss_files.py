@@ -1,6 +1,7 @@
 """The Parquet files in which the monitor keeps each sequence's loss. docs/losses.md has their columns."""
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -38,7 +39,11 @@ def as_parquet(rows: np.ndarray, sources: Sequence[str], files: Sequence[Sequenc
     columns["source"] = pa.array(sources).take(columns["source"])
     numbers = bounds_of(list(map(len, files)))[rows["source"]] + rows["file"]
     columns["file"] = pa.array([name for own in files for name in own]).take(numbers)
-    output, table = pa.BufferOutputStream(), pa.table(columns, metadata={"padless_losses_version": str(_VERSION)})
+    return as_bytes(pa.table(columns, metadata={"padless_losses_version": str(_VERSION)}))
+
+
+def as_bytes(table: pa.Table) -> bytes:
+    output = pa.BufferOutputStream()
     parquet.write_table(table, output, write_page_checksum=True)
     return output.getvalue().to_pybytes()
 
@@ -50,12 +55,20 @@ def read_losses(run_folder: str, cache: Path, steps: range) -> Iterator[pa.Table
     if not files:
         raise PadlessError(f"{folder} holds no losses. Train with `callbacks.padless_monitor.keep_losses: true`.")
     for name in (name for first, name in files if first < steps.stop):
-        try:
-            with parquet.ParquetFile(local_copy(f"{folder}/{name}", cache), page_checksum_verification=True) as file:
-                if int(file.schema_arrow.metadata[b"padless_losses_version"]) > _VERSION:
-                    raise PadlessError(f"{folder}/{name} was written by a later padless. Upgrade to read it.")
-                step = file.read(["step"])["step"].to_numpy()
-                if (is_wanted := (step >= steps.start) & (step < steps.stop)).any():
-                    yield file.read().filter(is_wanted)
-        except (OSError, pa.ArrowException, KeyError, TypeError) as error:
-            raise PadlessError(f"{folder}/{name} is damaged: {error}. Remove it to see the other steps.") from None
+        table = read_file(f"{folder}/{name}", cache, steps)
+        if len(table):
+            yield table
+
+
+def read_file(name: str, cache: Path, steps: range = range(sys.maxsize)) -> pa.Table:
+    try:
+        wanted = [("step", ">=", steps.start), ("step", "<", steps.stop)]
+        table = parquet.read_table(
+            local_copy(name, cache), filters=wanted, partitioning=None, page_checksum_verification=True
+        )
+        version = int(table.schema.metadata[b"padless_losses_version"])
+    except (OSError, pa.ArrowException, KeyError, TypeError) as error:
+        raise PadlessError(f"{name} is damaged: {error}. Remove it to do without its steps.") from None
+    if version > _VERSION:
+        raise PadlessError(f"{name} was written by a later padless. Upgrade to read it.")
+    return table

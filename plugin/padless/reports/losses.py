@@ -56,7 +56,7 @@ def with_text(run: Run, entries: Sequence[Entry]) -> list[Entry]:
     @functools.lru_cache(1)
     def shown(step: int) -> dict[tuple[Any, ...], list[Entry]]:
         found = defaultdict[tuple[Any, ...], list[Entry]](list)
-        for each in entries_of_step(run, step):
+        for each in entries_of_step(run, step) if run.is_as_trained else ():
             found[each["source"], each["file"], each["row"], each["start"]].append(each)
             found[each["row"], each["start"], each["trained"]].append(each)  # For a file that has moved.
         return found
@@ -64,10 +64,10 @@ def with_text(run: Run, entries: Sequence[Entry]) -> list[Entry]:
     for entry in sorted(entries, key=lambda each: each["step"]):
         own = shown(entry["step"])
         same = own[entry["source"], entry["file"], entry["row"], entry["start"]][entry["branch"] :]
-        same = same or own[entry["row"], entry["start"], entry["trained"]]
+        same = (same or own[entry["row"], entry["start"], entry["trained"]])[: 2 if run.feed.config.has_pairs else 1]
+        same = same if sum(each["trained"] for each in same) == entry["trained"] else []
         if not same:
             notice("Some rows are listed without text, since the data is no longer what their steps were fed.")
-        same = same[: 2 if run.feed.config.has_pairs else 1]
         entry["text"] = "\n".join(each["text"] for each in same) if same else None
         entry["sequences"] = same
     return list(entries)

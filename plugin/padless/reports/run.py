@@ -32,13 +32,17 @@ class Run:
     duration: str | int = "1ep"
     data_ranks: int = 1
     microbatch_size: int | None = None
+    is_as_trained: bool = False  # Whether a checkpoint or an order file vouches for its order.
 
     @property
     def present_epoch(self) -> int:
-        """The first that is whole with the present settings."""
+        """The first that is whole with the present settings, and not wholly skipped."""
         epoch, step = self.feed.timeline.normalised(self.feed.course.resumed_at)
         has_changed = any(Position() < each.start <= (epoch, step) for each in self.feed.timeline.stages)
-        return epoch + (step > 0) if has_changed else 0
+        epoch, skipped = epoch + (step > 0) if has_changed else 0, self.feed.timeline.skipped
+        while sum(each.epoch == epoch for each in skipped) == self.feed.timeline.steps_in(epoch):
+            epoch += 1
+        return epoch
 
     def _goal(self) -> Time:
         """In ba, sp or tok."""
