@@ -197,12 +197,12 @@ def test_group_by_prefix_works_in_a_mix_with_a_fraction_of_a_pass(numbers, packi
 
     dataset = {"sources": [source("a", 100, 1), source("b", 200, 0.5)], "group_by_prefix": True, "shuffle": True}
     specs, seen = on_ranks(2, numbers, {**dataset, "packing": packing, "max_seq_len": 160}, 4), set()
-    for _ in range(4):
+    for _ in range(2):
         found = [(tokens[0], tokens[50]) for step in steps(specs) for tokens in step]
         assert len(found) == len(set(found))
         assert sum(context < 200 for context, _ in found) == 24
         contexts = Counter(context for context, _ in found)
-        assert len(contexts) == 18
-        assert all(count == 1 + context % 100 % 3 for context, count in contexts.items())
-        seen |= set(contexts)
-    assert len(seen) == 24
+        # Without packing, a group may straddle two epochs, as it may two steps.
+        assert sum(count != 1 + context % 100 % 3 for context, count in contexts.items()) <= (not packing)
+        seen |= set(found)
+    assert len(seen) == 48

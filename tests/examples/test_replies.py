@@ -366,7 +366,11 @@ def test_real_chats_are_read_whole(name, template):
 def test_a_checkpoint_of_misread_chats_is_refused_with_the_cause():
     spec = loaded("gptoss", [{"messages": THOUGHTS}])
     state = spec.dataloader.dataset.state_dict(0, True)
-    old = {key: value for key, value in json.loads(state["fingerprint"]).items() if key != "rules for chats"}
+    old = {
+        key: value
+        for key, value in json.loads(state["fingerprint"]).items()
+        if key not in ("rules for chats", "history")
+    }
     spec.dataloader.dataset.load_state_dict({**state, "fingerprint": json.dumps(old)})
     with pytest.raises(padless.PadlessError, match=r"(?s)the cause is a correction.*on_change"):
         spec.dataloader.dataset.load_state_dict({**state, "fingerprint": json.dumps({**old, "data": "other"})})

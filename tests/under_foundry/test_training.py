@@ -141,7 +141,7 @@ def test_the_monitor_logs_each_source_and_saves_the_order(tiny, collator):
     (saved,) = Path("saved").glob("padless-order-*.yaml")
     assert [each["source"] for each in ask("show", saved, "--step", 1)] == ["a", "a", "a", "b"]
     write_rows("b.jsonl", pairs(1))
-    assert "the data changed" in command("show", saved, "--step", 1)[2]
+    assert "data of `b`: was" in command("show", saved, "--step", 1)[2]
 
 
 def test_the_monitor_saves_the_order_under_plain_composer(numbers, tiny):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from padless.cli.host import Host
+from padless.cli.saved_runs import run_folder, with_history
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import ScoringKeys
 from padless.evaluation.predictions import score_file
@@ -26,8 +27,12 @@ _MOST_ROWS_COMPARED_UNASKED = 1_000_000
 
 
 def _run(options: Namespace, host: Host) -> Run:
-    config = TrainingYaml(options.config, options.overrides, host)
-    return config.open_run(config.roles(options.loader or "train")[0], options.world_size, options.checkpoint)
+    return _run_of(TrainingYaml(options.config, options.overrides, host), options)
+
+
+def _run_of(config: TrainingYaml, options: Namespace) -> Run:
+    run = config.open(config.roles(options.loader or "train")[0], options.world_size)
+    return with_history(run, config, options.checkpoint)
 
 
 def train(options: Namespace, host: Host) -> Outcome:
@@ -49,7 +54,7 @@ def prepare(options: Namespace, host: Host) -> Outcome:
 
 def plan(options: Namespace, host: Host) -> Outcome:
     config = TrainingYaml(options.config, options.overrides, host)
-    run = config.open_run(config.roles(options.loader or "train")[0], options.world_size, options.checkpoint)
+    run = _run_of(config, options)
     if not _is_remote(run.feed):
         run.feed.prepare()
     report = dry_run(run, options.rows or (10_000 if options.json else 10))
@@ -101,11 +106,11 @@ def find(options: Namespace, host: Host) -> Outcome:
 
 def losses(options: Namespace, host: Host) -> Outcome:
     config = TrainingYaml(options.config, options.overrides, host)
-    if not (folder := config.run_folder):
+    if not (folder := run_folder(config)):
         raise PadlessError(
             f"{options.config} does not say where the run saves. Add save_folder=FOLDER or run_name=NAME."
         )
-    run = config.open_run(config.roles("train")[0], 1, options.checkpoint, has_trained=True)
+    run = with_history(config.open(config.roles("train")[0], 1), config, options.checkpoint, has_trained=True)
     tables = read_losses(folder, run.feed.config.dataset.cache, options.steps)
     most_listed = options.rows or (1000 if options.json else 10)
     found = survey(tables, options.source, most_listed, has_pairs=run.feed.config.has_pairs)

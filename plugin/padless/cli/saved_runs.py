@@ -1,6 +1,9 @@
 """Where a command learns a run's history: from the monitor's order file, or from a checkpoint."""
 
+import contextlib
+import dataclasses
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,11 +13,16 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from padless.cli.training_yaml import TrainingYaml
+from padless.config.keys import as_dict
 from padless.feeds.feed import Feed
 from padless.plan.order import ORDER_VERSION
 from padless.plan.timeline import Position
+from padless.reports import loss_files
+from padless.reports.run import Run
 from padless.sources.downloads import local_copy, names_in
-from padless.util.errors import PadlessError
+from padless.sources.versions import is_address
+from padless.util.errors import PadlessError, notice
 
 _STATE_KEY = "padless_state_version"
 
@@ -41,7 +49,64 @@ class SavedRun(NamedTuple):
         return [each for kind in feed.changes_since(self.fingerprint) for each in kind]
 
 
-def order_files_in(folder: str, cache: Path) -> list[SavedRun]:
+def with_history(run: Run, config: TrainingYaml, checkpoint: str | None, *, has_trained: bool = False) -> Run:
+    """Where that is known. The history of a run that `has_trained` is always worth a remote search."""
+    feed = run.feed
+    if feed.config.keys.evaluation:
+        return run
+    if not (saved := _named(feed, config, checkpoint) or _found(feed, run_folder(config), has_trained)):
+        return run
+    feed.resume(saved.fingerprint, saved.position)
+    feed.course.open_the_past()
+    return dataclasses.replace(run, is_as_trained=True)
+
+
+def run_folder(config: TrainingYaml) -> str | None:
+    """Where the monitor saves. None where the YAML does not say, as with a run that is named as it starts."""
+    if order := config.saved_order:
+        beside = Path(config.path).parent
+        return str(beside) if (beside / loss_files.FOLDER).exists() else order.get("folder") or str(beside)
+    with contextlib.suppress(PadlessError):  # A key that only training needs may be unset.
+        callbacks = as_dict(config.get("callbacks") or {}, "callbacks")
+        monitor = as_dict(callbacks.get("padless_monitor") or {}, "callbacks.padless_monitor")
+        folder = str(monitor.get("save_folder") or config.get("save_folder") or "").replace("{rank}", "0")
+        name = config.get("run_name") or os.environ.get("RUN_NAME") or "{run_name}"
+        if folder and "{run_name}" not in (folder := folder.replace("{run_name}", str(name))):
+            return folder
+    return None
+
+
+def _named(feed: Feed, config: TrainingYaml, checkpoint: str | None) -> SavedRun | None:
+    """An order file answers for its run or not at all. From a checkpoint, the run goes on as it would."""
+    if not (checkpoint or config.saved_order):
+        return None
+    dataset = feed.config.dataset
+    saved = _from_checkpoint(checkpoint, dataset.cache) if checkpoint else SavedRun.of(config.path, config.saved_order)
+    changes = feed.changes_since(saved.fingerprint)
+    if refused := changes.others + ([] if checkpoint and dataset.on_change == "continue" else changes.continuable):
+        listed = "".join(f"\n  {each}" for each in refused)
+        raise PadlessError(f"This is no longer the order that {saved.name} describes:{listed}\nRestore these.")
+    return saved
+
+
+def _found(feed: Feed, folder: str | None, has_trained: bool) -> SavedRun | None:
+    dataset, may_change = feed.config.dataset, feed.config.dataset.on_change == "continue"
+    is_worth_a_request = has_trained or may_change or dataset.stages or dataset.skip_steps
+    runs = _order_files_in(folder, dataset.cache) if folder and (is_worth_a_request or not is_address(folder)) else []
+    for saved in (each for each in runs if not each.changes(feed)):
+        history = feed.course.read_history(saved.fingerprint)
+        if history.stages[1:] or history.skipped:
+            notice(f"This follows the history in {saved.name}.")
+        return saved
+    fresh = "This is the order of a fresh start"
+    if runs:
+        notice(f"{fresh}, and not that of {runs[0].name}. Since then, {runs[0].changes(feed)[0]}.")
+    elif may_change or any(each.time.unit == "dur" for each in feed.config.stages):
+        notice(f"{fresh}. For a run that was resumed with other settings, name its --checkpoint.")
+    return None
+
+
+def _order_files_in(folder: str, cache: Path) -> list[SavedRun]:
     """Those that can be read, the last started first."""
     found = []
     for name in (each for each in names_in(folder) if re.fullmatch(r"padless-order-\w+\.yaml", each)):
@@ -55,7 +120,7 @@ def order_files_in(folder: str, cache: Path) -> list[SavedRun]:
     return [run for _, run in sorted(found, key=lambda each: -each[0])]
 
 
-def from_checkpoint(name: str, cache: Path) -> SavedRun:
+def _from_checkpoint(name: str, cache: Path) -> SavedRun:
     """Composer's, whole or sharded, or any file of `torch.save` or JSON that holds the state of `Steps`."""
     import torch
 

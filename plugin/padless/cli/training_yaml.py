@@ -1,13 +1,10 @@
 """A training YAML, read as Foundry reads it but without Foundry."""
 
-import contextlib
-import dataclasses
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -16,16 +13,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from padless.cli.host import Host
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
-from padless.cli.saved_runs import SavedRun, from_checkpoint, order_files_in
-from padless.config.keys import as_dict
 from padless.config.times import parse_duration
-from padless.feeds.feed import Feed
 from padless.feeds.opening import open_feed
 from padless.plan.dealing import count_data_ranks
-from padless.reports import loss_files
 from padless.reports.run import Run
-from padless.sources.versions import is_address
-from padless.util.errors import PadlessError, notice, suggest
+from padless.util.errors import PadlessError, suggest
 
 
 def _overridden(config: DictConfig, override: str) -> Any:
@@ -40,7 +32,7 @@ class TrainingYaml(Mapping[str, Any]):
     """A key is resolved when it is read, so one that only training needs may be unset."""
 
     def __init__(self, path: str, overrides: Sequence[str], host: Host) -> None:
-        self._path, self.host = path, host
+        self.path, self.host = path, host
         for override in (each for each in overrides if "=" not in each):
             raise PadlessError(f"`{override}` is no override. Write it as key=value.")
         try:
@@ -73,7 +65,7 @@ class TrainingYaml(Mapping[str, Any]):
             value = self._config[key]
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except OmegaConfBaseException as error:
-            raise PadlessError(f"In {self._path}, `{error.full_key}`: {str(error).splitlines()[0]}") from None
+            raise PadlessError(f"In {self.path}, `{error.full_key}`: {str(error).splitlines()[0]}") from None
 
     def __iter__(self) -> Iterator[str]:
         return map(str, self._config)
@@ -85,7 +77,7 @@ class TrainingYaml(Mapping[str, Any]):
     def tokenizer(self) -> Any:
         keys = self.get("tokenizer")
         if not isinstance(keys, dict) or not keys.get("name"):
-            raise PadlessError(f"{self._path} needs `tokenizer.name`.")
+            raise PadlessError(f"{self.path} needs `tokenizer.name`.")
         name, arguments = keys["name"], keys.get("kwargs") or {}
         try:
             return self.host.tokenizer(name, arguments, has_run_code=bool(self.get("code_paths")))
@@ -108,7 +100,7 @@ class TrainingYaml(Mapping[str, Any]):
         if not roles:
             names = [role.removeprefix("eval/") for role in loaders]
             raise PadlessError(
-                f"{self._path} has no loader `{wanted or 'train'}`. {suggest(wanted, names) if names else ''}"
+                f"{self.path} has no loader `{wanted or 'train'}`. {suggest(wanted, names) if names else ''}"
             )
         ours = [role for role in roles if loaders[role].get("name") in LOADERS]
         if not ours:
@@ -138,62 +130,10 @@ class TrainingYaml(Mapping[str, Any]):
             raise PadlessError("A stage at a fraction of the run needs `max_duration` in ep, ba or tok.")
         return Run(feed, duration, data_ranks, microbatch)
 
-    def open_run(self, role: str, world_size: int, checkpoint: str | None, *, has_trained: bool = False) -> Run:
-        """With its history, where that is known. That of a run which `has_trained` is worth a remote search."""
-        run = self.open(role, world_size)
-        if role == "train" and (saved := self._saved_run(run.feed, checkpoint, has_trained)):
-            run.feed.resume(saved.fingerprint, saved.position)
-            run.feed.course.open_the_past()
-            return dataclasses.replace(run, is_as_trained=True)
-        return run
-
-    def _saved_run(self, feed: Feed, checkpoint: str | None, has_trained: bool) -> SavedRun | None:
-        dataset, folder = feed.config.dataset, self.run_folder
-        may_change = dataset.on_change == "continue"
-        if checkpoint or self._is_order_file:
-            saved = from_checkpoint(checkpoint, dataset.cache) if checkpoint else SavedRun.of(self._path, self._order)
-            # An order file answers for its run or not at all. From a checkpoint, the run goes on as it would.
-            changes = feed.changes_since(saved.fingerprint)
-            if refused := changes.others + ([] if checkpoint and may_change else changes.continuable):
-                listed = "".join(f"\n  {each}" for each in refused)
-                raise PadlessError(f"This is no longer the order that {saved.name} describes:{listed}\nRestore these.")
-            return saved
-        is_worth_a_request = has_trained or may_change or dataset.stages or dataset.skip_steps
-        is_searched = is_worth_a_request or not is_address(folder or "")
-        found = order_files_in(folder, dataset.cache) if folder and is_searched else []
-        for saved in (each for each in found if not each.changes(feed)):
-            history = feed.course.read_history(saved.fingerprint)
-            if history.stages[1:] or history.skipped:
-                notice(f"This follows the history in {saved.name}.")
-            return saved
-        fresh = "This is the order of a fresh start"
-        if found:
-            notice(f"{fresh}, and not that of {found[0].name}. Since then, {found[0].changes(feed)[0]}.")
-        elif may_change or any(each.time.unit == "dur" for each in feed.config.stages):
-            notice(f"{fresh}. For a run that was resumed with other settings, name its --checkpoint.")
-        return None
-
     @property
-    def _is_order_file(self) -> bool:
-        return bool(OmegaConf.select(self._config, "variables.padless.fingerprint"))
-
-    @property
-    def _order(self) -> dict[str, Any]:
-        return self["variables"]["padless"]
-
-    @property
-    def run_folder(self) -> str | None:
-        """Where the monitor saves. None where the YAML does not say, as with a run that is named as it starts."""
-        if self._is_order_file:
-            beside = Path(self._path).parent
-            return str(beside) if (beside / loss_files.FOLDER).exists() else self._order.get("folder") or str(beside)
-        with contextlib.suppress(PadlessError):  # A key that only training needs may be unset.
-            monitor = as_dict(as_dict(self.get("callbacks") or {}, "callbacks").get("padless_monitor") or {}, "monitor")
-            folder = str(monitor.get("save_folder") or self.get("save_folder") or "").replace("{rank}", "0")
-            name = self.get("run_name") or os.environ.get("RUN_NAME") or "{run_name}"
-            if folder and "{run_name}" not in (folder := folder.replace("{run_name}", str(name))):
-                return folder
-        return None
+    def saved_order(self) -> dict[str, Any] | None:
+        """What the monitor has added, if this is an order file."""
+        return self["variables"]["padless"] if OmegaConf.select(self._config, "variables.padless.fingerprint") else None
 
     def _subset(self, key: str) -> int:
         steps = self.get(key)
@@ -202,7 +142,7 @@ class TrainingYaml(Mapping[str, Any]):
     def _train_batch(self, world_size: int) -> int:
         size = self.get("global_train_batch_size")
         if not isinstance(size, int) or size < 1:
-            raise PadlessError(f"{self._path} needs `global_train_batch_size`, a whole number from 1.")
+            raise PadlessError(f"{self.path} needs `global_train_batch_size`, a whole number from 1.")
         if size % world_size:
             raise PadlessError(f"`global_train_batch_size: {size}` cannot be divided among {world_size} ranks.")
         return size

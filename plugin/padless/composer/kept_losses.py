@@ -14,6 +14,7 @@ from padless.reports import loss_files
 from padless.util.errors import notice
 
 _SECONDS_BETWEEN_FILES, _MOST_ROWS_A_FILE = 300, 1 << 20
+_NO_ROWS = np.empty(0, loss_files.ROW)
 
 
 class KeptLosses:
@@ -47,27 +48,10 @@ class KeptLosses:
 
     def add(self, step: int, tally: Tally, microbatches: Sequence[tuple[Tally, torch.Tensor]]) -> None:
         """All ranks call this once the step is done. A loss is a sequence's sum, or that of a pair."""
-        rows: np.ndarray = np.zeros(len(tally.lengths), loss_files.ROW)
-        if len(rows) and microbatches and not tally.is_replica:
-            assert tally.origins is not None
-            example = np.cumsum(np.logical_not(tally.is_later)) - 1
-            for name in ("file", "row", "start"):
-                rows[name] = tally.origins[name][example]
-            rows["step"], rows["source"], rows["trained"] = step, tally.sources, tally.targets
-            rows["branch"] = np.arange(len(rows)) - np.searchsorted(example, example)
-            indices = np.concatenate([part.indices or range(len(rows)) for part, _ in microbatches])
-            losses = torch.cat([each.detach().float() for _, each in microbatches]).cpu().numpy()
-            if tally.has_pairs:
-                rows["loss"][indices[::2]] = losses
-                rows["trained"][::2] += rows["trained"][1::2]
-                rows = rows[::2]
-            else:
-                rows["loss"][indices] = losses / np.maximum(rows["trained"][indices], 1)
-        else:
-            rows = rows[:0]
-        from_every_rank = gather_objects(rows[rows["trained"] > 0])
-        if rank_and_world_size()[0] == 0:
-            self._waiting += [each for each in [np.concatenate(from_every_rank)] if len(each)]
+        has_rows = microbatches and not tally.is_replica
+        rows = np.concatenate(gather_objects(_rows(step, tally, microbatches) if has_rows else _NO_ROWS))
+        if rank_and_world_size()[0] == 0 and len(rows):
+            self._waiting.append(rows)
             is_due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_FILES
             if is_due or sum(map(len, self._waiting)) > _MOST_ROWS_A_FILE:
                 self.save()
@@ -81,6 +65,22 @@ class KeptLosses:
 
     def _as_parquet(self, steps: list[np.ndarray]) -> bytes:
         files = [[each.name for each in inputs] for inputs in self._feed.inputs]
-        return loss_files.as_parquet(
-            np.concatenate([np.empty(0, loss_files.ROW), *steps]), self._feed.source_names, files
-        )
+        return loss_files.as_parquet(np.concatenate([_NO_ROWS, *steps]), self._feed.source_names, files)
+
+
+def _rows(step: int, tally: Tally, microbatches: Sequence[tuple[Tally, torch.Tensor]]) -> np.ndarray:
+    assert tally.origins is not None
+    rows: np.ndarray = np.zeros(len(tally.lengths), loss_files.ROW)
+    example = np.cumsum(np.logical_not(tally.is_later)) - 1
+    for name in ("file", "row", "start"):
+        rows[name] = tally.origins[name][example]
+    rows["step"], rows["source"], rows["trained"] = step, tally.sources, tally.targets
+    rows["branch"] = np.arange(len(rows)) - np.searchsorted(example, example)
+    indices = np.concatenate([part.indices or range(len(rows)) for part, _ in microbatches])
+    losses = torch.cat([each.float() for _, each in microbatches]).cpu().numpy()
+    if tally.has_pairs:
+        rows["loss"][indices[::2]] = losses
+        rows["trained"][::2] += rows["trained"][1::2]
+        return rows[::2]
+    rows["loss"][indices] = losses / np.maximum(rows["trained"][indices], 1)
+    return rows[rows["trained"] > 0]

@@ -2,9 +2,7 @@
 
 import bisect
 import functools
-import itertools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,18 +13,15 @@ from padless.examples.tokenizer import Tokenizer
 from padless.feeds import past_sources
 from padless.feeds.changes import mix_changes
 from padless.feeds.course import Course
+from padless.feeds.token_clock import TokenClock, mean_of_a_place
 from padless.plan.blending import Blender, OrderSettings
-from padless.plan.history import Blend, History, Share, SourceRecord
+from padless.plan.history import History, Share, SourceRecord
 from padless.plan.mixing import passes_for_weights
 from padless.plan.timeline import Position, Stage
 from padless.plan.windows import Plan
 from padless.store.catalogue import Catalogue
 from padless.store.reader import Store
 from padless.util.errors import PadlessError, notice
-from padless.util.ranges import bounds_of
-
-# Up to here a run's tokens are counted. Beyond, their mean is within about 0.3%, and takes no time.
-_MOST_COUNTED_SEQUENCES, _MOST_COUNTED_EPOCHS = 1 << 17, 100
 
 
 class MixCourse(Course):
@@ -131,13 +126,17 @@ class MixCourse(Course):
             is_there = firsts[sources] >= 0
             return (firsts[sources] + sequences)[is_there], nth[is_there]
 
-        self.plan = Plan(self.timeline, members, self._mean_of_a_place(history.blends[-1], "sequences"))
+        self.plan = Plan(self.timeline, members, mean_of_a_place(history, "sequences"))
+        has_data = all(
+            slot is not None for slot, each in zip(self.slots, history.blends[-1].shares, strict=False) if each.passes
+        )
+        self._clock = TokenClock(history, self.plan, self.catalogue if has_data else None)
 
     def _go_on(self, position: Position) -> None:
         past, place = self._whole, self.timeline.first_place(position)
         has_new_mix = bool(self.changes(past))
         is_new = has_new_mix or self._has_other_steps()
-        tokens = self._tokens_before(position, is_counted=True) if is_new else 0
+        tokens = self._clock.tokens_before(position, is_counted=True) if is_new else 0
         slots = past_sources.match(past.sources, self._records)
         slots += [each for each in range(len(self._records)) if each not in slots]
         sources = [past.sources[number] if slot is None else self._records[slot] for number, slot in enumerate(slots)]
@@ -168,7 +167,7 @@ class MixCourse(Course):
         for number in range(self._whole.blends[-1].planned, len(stages)):
             if (time := times[number]) is None:
                 return
-            steps = self._steps_until(int(time.amount)) if time.unit == "tok" else int(time.amount)
+            steps = self._clock.steps_until(int(time.amount)) if time.unit == "tok" else int(time.amount)
             if latest > max(steps, done):
                 notice(f"The stage at {stages[number].at} comes before the one above it, which so gets no step.")
             latest = max(steps, latest)
@@ -176,7 +175,9 @@ class MixCourse(Course):
             weights = [stages[number].weights[names[slot]] if slot in names else 0 for slot in self.slots]
             place = self.timeline.first_place(position)
             blend = self._blender(self._whole).reweighted(blends, position.epoch, place, weights)
-            self._add_stage(position, self._tokens_before(position, is_counted=counts_tokens), blends=[*blends, blend])
+            self._add_stage(
+                position, self._clock.tokens_before(position, is_counted=counts_tokens), blends=[*blends, blend]
+            )
 
     def _resolved(self, time: Time) -> Time | None:
         """In batches or tokens. None while that depends on a duration that is not known."""
@@ -190,54 +191,6 @@ class MixCourse(Course):
     @property
     def lacks_duration(self) -> bool:
         return self._whole.blends[-1].planned < len(self._schedule)
-
-    def _mean_of_a_place(self, blend: Blend, what: str) -> float:
-        amounts = [getattr(each, what) for each in self._whole.sources[: len(blend.shares)]]
-        if blend.is_joint:
-            return float(np.dot(amounts, [each.passes for each in blend.shares]) / blend.size)
-        means = [amount / max(each.places, 1) for amount, each in zip(amounts, blend.shares, strict=True)]
-        return float(np.average(means, weights=[each.rate for each in blend.shares]))
-
-    def _mean_of_a_step(self, what: str) -> float:
-        """In the last stage."""
-        stage = self._whole.stages[-1]
-        blend, steps = self._whole.blends[stage.blend], self.timeline.steps_in(stage.start.epoch + 1)
-        return self._mean_of_a_place(blend, what) * min(stage.batch_size, blend.size / steps)
-
-    def _can_count(self, steps: int) -> bool:
-        blend = self._whole.blends[-1]
-        is_whole = all(
-            slot is not None or not each.passes for slot, each in zip(self.slots, blend.shares, strict=False)
-        )
-        is_short = steps * self._mean_of_a_step("sequences") <= _MOST_COUNTED_SEQUENCES
-        return is_whole and is_short and self.timeline.position(steps).epoch <= _MOST_COUNTED_EPOCHS
-
-    def _running_tokens(self) -> Iterator[int]:
-        """The run's tokens as the last stage begins, and after each of its steps."""
-        (epoch, step), tokens = self._whole.stages[-1].start, self._whole.stages[-1].tokens
-        yield tokens
-        while True:
-            for window in self.plan.windows(epoch, step):
-                running = tokens + bounds_of(self.catalogue.lengths(window.sequences))[window.bounds[1:]]
-                yield from running.tolist()
-                tokens = int(running[-1])
-            epoch, step = epoch + 1, 0
-
-    def _tokens_before(self, position: Position, *, is_counted: bool) -> int:
-        stage, steps = self._whole.stages[-1], self.timeline.steps_before(position)
-        own = steps - self.timeline.steps_before(stage.start)
-        if is_counted and self._can_count(steps):
-            return next(itertools.islice(self._running_tokens(), own, None))
-        return stage.tokens + round(own * self._mean_of_a_step("tokens"))
-
-    def _steps_until(self, tokens: int) -> int:
-        """The steps after which the run has had so many. It is an estimate where that was before the last stage."""
-        stage = self._whole.stages[-1]
-        first = self.timeline.steps_before(stage.start)
-        steps = first + math.ceil((tokens - stage.tokens) / self._mean_of_a_step("tokens"))
-        if tokens > stage.tokens and self._can_count(steps):
-            return first + next(own for own, running in enumerate(self._running_tokens()) if running >= tokens)
-        return steps
 
 
 def _shares(config: LoaderConfig, stores: list[Store]) -> list[Share]:
