@@ -4,6 +4,7 @@ from padless.composer.internals import CallingTrainer
 from padless.composer.run_length import RunLength
 from padless.loader.batches import Positions, RankBatches
 from padless.plan.timeline import Position
+from padless.util.errors import notice
 
 
 class Cursor(Positions):
@@ -54,6 +55,11 @@ class Cursor(Positions):
             self._lead = Position(clock.epoch, -clock.step)
         elif is_new or clock.step == 0:
             self._lead = Position()
+            if is_new and not self._loaded and clock != Position():
+                notice(
+                    "The clock was restored without the loader's state, so the data begins at the clock's place, and "
+                    "`show` and `find` know nothing of the steps before. `on_change: continue` keeps track of both."
+                )
         self._loaded, self._trainer = None, trainer
         return self.position(None)
 

@@ -206,9 +206,9 @@ class LazyFeed(Feed):
     def find(self, wanted: Sequence[Rows], epoch: int) -> Iterator[tuple[int, Item]]:
         runs = [self._reader.numbers_of(self._files.index((s, file)), first, last) for s, file, first, last in wanted]
         numbers = np.fromiter(itertools.chain(*runs), np.int64)
-        for _, step, edges, places in (
-            self.timeline.stretches(Position(epoch, 0), _WINDOW_PLACES) if len(numbers) else ()
-        ):
+        if not len(numbers):
+            return
+        for _, step, edges, places in self.timeline.stretches(Position(epoch, 0), _WINDOW_PLACES):
             for item in self._read(places[np.isin(self._order.at(places, epoch), numbers)], epoch, Account()):
                 yield step + int(np.searchsorted(edges, item.pack, side="right")) - 1, item
 
@@ -278,13 +278,11 @@ class LazyFeed(Feed):
 
     def _own_changes(self, saved: Mapping[str, Any]) -> Changes:
         changes = self._setting_changes(saved, _SHARDS)
-        for inputs, was, now in zip(
-            self.inputs, saved.get(_SHARDS, ()), self._fingerprint.get(_SHARDS, ()), strict=False
-        ):
-            if not changes and not is_same_content(was, now):
-                changes.append(
-                    change(f"data of {inputs[0].name}", *(f"of checksum {digest(each)[:8]}" for each in (was, now)))
-                )
+        contents = zip(self.inputs, saved.get(_SHARDS, ()), self._fingerprint.get(_SHARDS, ()), strict=False)
+        for inputs, was, now in () if changes else contents:
+            if not is_same_content(was, now):
+                checksums = (f"of checksum {digest(each)[:8]}" for each in (was, now))
+                changes.append(change(f"data of {inputs[0].name}", *checksums))
         return Changes([], changes)
 
     def _own_fingerprint(self) -> dict[str, Any]:
