@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.data_path import plan_for
 from benchmarks.results import Result
-from benchmarks.resuming import resuming
+from benchmarks.resuming import checking, resuming
 
 _SIZES = (2_000_000, 20_000_000)
 
@@ -122,6 +122,7 @@ def scale(options: Namespace) -> Iterator[Result]:
         yield Result(f"More private memory {what}", between, a[1] - b[1], "MB", f"{a[1]:,.0f} and {b[1]:,.0f} MB")
     yield Result("`lazy` indexing, one core", "", indexing, "MB/s", "20 million lines, with hashing")
     yield Result("Reopen a store and seek to the last step", "", large[1][0], "s", "20 million lines")
+    yield from checking(options, path)
     yield from resuming(options, dataset)
     seconds, memory = _measure(_plan_an_epoch, 100_000_000)
     yield Result("Plan a packed epoch of 100 million lengths", "", seconds, "s", f"{memory / 1e3:.2f} GB")

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -56,10 +56,15 @@ class Tokens(NamedTuple):
     forks: np.ndarray
     weights: np.ndarray
 
-    def sequence(self, start: int, end: int) -> Seq:
-        plain = Seq(self.ids[start:end], None if self.mask is None else self.mask[start:end])
+    def sequences(self, records: np.ndarray) -> list[Seq]:
+        ids, mask, starts = self.ids, self.mask, records["offset"]
+        spans = list(map(slice, starts.tolist(), (starts + records["length"]).tolist()))
+        plain = [Seq(ids[span], None if mask is None else mask[span]) for span in spans]
         if not (len(self.forks) or len(self.weights)):
             return plain
+        return [self._completed(each, span.start, span.stop) for each, span in zip(plain, spans, strict=True)]
+
+    def _completed(self, plain: Seq, start: int, end: int) -> Seq:
         forks, runs = (_within(each, start, end) for each in (self.forks, self.weights))
         weights = np.ones(end - start, np.float32) if runs else None
         for offset, length, weight in runs:
@@ -103,12 +108,9 @@ class Encoded:
         for table in (self.records, self.forks, self.weights):
             table["offset"] += offset
 
-    def sequences(self) -> Iterator[Seq]:
+    def sequences(self) -> list[Seq]:
         assert self.tokens is not None
-        tokens = Tokens(self.tokens, self.mask, self.forks, self.weights)
-        return (
-            tokens.sequence(offset, offset + length) for offset, length in self.records[["offset", "length"]].tolist()
-        )
+        return Tokens(self.tokens, self.mask, self.forks, self.weights).sequences(self.records)
 
 
 def make_records(account: Account, **columns: Any) -> np.ndarray:

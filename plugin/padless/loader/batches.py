@@ -31,12 +31,14 @@ from padless.util.errors import PadlessError, notice
 
 
 def make_batch(own: RankSequences, collator: Collator, epoch: int, *, has_pairs: bool = False) -> Batch:
-    examples = [each.paths() for each in own.sequences]
-    sequences = [sequence for paths in examples for sequence in paths]
+    sequences, sources = own.sequences, own.sources
+    if has_trees := any(each.forks for each in sequences):
+        examples = [each.paths() for each in own.sequences]
+        sequences = [sequence for paths in examples for sequence in paths]
+        sources = [source for source, paths in zip(own.sources, examples, strict=True) for _ in paths]
     batch, targets = collator(sequences, epoch) if sequences else (filler(collator), [])
-    sources = [source for source, paths in zip(own.sources, examples, strict=True) for _ in paths]
     tally = Tally([len(each.tokens) for each in sequences], targets, sources)
-    if len(sequences) > len(examples):
+    if has_trees:
         tally.is_later = [number > 0 for paths in examples for number in range(len(paths))]
         tally.repeated = [common for each in own.sequences for _, common in ((0, 0), *each.forks)]
     tally.peers, tally.step_targets, tally.ledger = own.peers, own.step_targets, own.ledger

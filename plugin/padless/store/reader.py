@@ -84,15 +84,15 @@ class Store:
         return self._ids.unchecked
 
     def sequences_of(self, records: np.ndarray) -> list[Seq]:
-        spans = zip(records["offset"].tolist(), (records["offset"] + records["length"]).tolist(), strict=True)
         if self._is_in_place:
+            spans = zip(records["offset"].tolist(), (records["offset"] + records["length"]).tolist(), strict=True)
             files = records["file"].tolist()
             for file in set(files):  # A map of a file that has shrunk kills the process.
                 check_unchanged(self.inputs[file].paths[0], self._stamps[file])
             return [Seq(self._array(file)[a:b], None) for file, (a, b) in zip(files, spans, strict=True)]
         for array in filter(None, (self._ids, self._mask)):
             array.check(records["offset"], records["length"])
-        return [self._tokens.sequence(a, b) for a, b in spans]
+        return self._tokens.sequences(records)
 
     def numbers_of(self, file: int, first_row: int, last_row: int) -> range:
         """The sequences made from these rows."""

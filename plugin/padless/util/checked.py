@@ -1,7 +1,7 @@
 """Arrays in the cache's files, whose blocks are held to their checksums as they are first read."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,25 +9,26 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
-from padless.util.disk import atomic_write, explain_cache_errors, map_array, stamp
+from padless.util.disk import atomic_write, explain_cache_errors, map_array
 from padless.util.errors import PadlessError
 from padless.util.ranges import expand
 
 _BLOCK = 1 << 14
+_FEW_RUNS = 48  # For no more, a loop is quicker than numpy.
 
 
 def sums_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.sums")
 
 
-def _sums(data: np.ndarray, blocks: Any) -> np.ndarray:
-    return np.fromiter((xxhash.xxh3_64_intdigest(data[at * _BLOCK : (at + 1) * _BLOCK].data) for at in blocks), "<u8")
+def _sums(data: memoryview, blocks: Iterable[int]) -> list[int]:
+    return [xxhash.xxh3_64_intdigest(data[at * _BLOCK : (at + 1) * _BLOCK]) for at in blocks]
 
 
 def write_sums(path: Path, destination: Path | None = None) -> None:
     data = map_array(path, np.uint8)
     with atomic_write(destination or sums_of(path)) as output:
-        output.write(_sums(data, range(-(-len(data) // _BLOCK))).tobytes())
+        output.write(np.array(_sums(data.data, range(-(-len(data) // _BLOCK))), "<u8").tobytes())
 
 
 def make_once(path: Path, cache: Path, write: Callable[[BinaryIO], object]) -> Path:
@@ -53,14 +54,15 @@ class CheckedArray:
     def _open(self) -> None:
         files = [self._path, sums_of(self._path)] if self._has_sums else [self._path]
         try:
-            self._mapped = {str(each): each.stat() for each in files}
+            self._mapped = [(str(each), each.stat()) for each in files]
             self.unchecked = map_array(self._path, self._dtype)
             self._sums = map_array(files[1], "<u8") if self._has_sums else np.empty(0, "<u8")
         except (OSError, ValueError) as error:
             raise self._damaged(error) from None
         if self._has_sums and len(self._sums) != -(-self.unchecked.nbytes // _BLOCK):
             raise self._damaged("their sizes do not match")
-        self._is_pending, self._pending = np.ones(len(self._sums), bool), len(self._sums)
+        self._bytes = self.unchecked.view(np.uint8).data
+        self._is_pending, self._pending = bytearray([True]) * len(self._sums), len(self._sums)
 
     def __len__(self) -> int:
         return len(self.unchecked)
@@ -76,34 +78,41 @@ class CheckedArray:
 
     def check(self, starts: Any, lengths: Any) -> None:
         """Before these runs of `unchecked` are read."""
-        self._check_untouched()
-        if not self._pending:
+        self._check_untouched(0)
+        if not self._pending or not (blocks := self._pending_blocks(starts, lengths)):
             return
-        starts, width = np.atleast_1d(starts).astype(np.int64), self.unchecked.itemsize
-        first, end = starts * width // _BLOCK, -(-(starts + lengths) * width // _BLOCK)
-        run, offset = expand(end - first)
-        blocks = first[run] + offset
-        blocks = np.unique(blocks[self._is_pending[blocks]])
-        if (_sums(self.unchecked.view(np.uint8), blocks.tolist()) != self._sums[blocks]).any():
+        self._check_untouched(1)
+        if _sums(self._bytes, blocks) != self._sums.take(blocks).tolist():
             raise self._damaged("a checksum does not match")
-        self._is_pending[blocks] = False
+        for block in blocks:
+            self._is_pending[block] = False
         self._pending -= len(blocks)
         if not self._pending:
             self._sums = np.empty(0, "<u8")  # Its map holds a file descriptor.
-            self._mapped.pop(str(sums_of(self._path)), None)
 
-    def _check_untouched(self) -> None:
+    def _pending_blocks(self, starts: Any, lengths: Any) -> list[int]:
+        starts, width, is_pending = np.atleast_1d(starts), self.unchecked.itemsize, self._is_pending
+        if len(starts) <= _FEW_RUNS:
+            runs = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+            spans = (range(start * width // _BLOCK, -(-end * width // _BLOCK)) for start, end in runs)
+            return list({block for span in spans for block in span if is_pending[block]})
+        starts = starts.astype(np.int64)
+        first, end = starts * width // _BLOCK, -(-(starts + lengths) * width // _BLOCK)
+        run, offset = expand(end - first)
+        blocks = first[run] + offset
+        return np.unique(blocks[np.frombuffer(is_pending, bool)[blocks]]).tolist()
+
+    def _check_untouched(self, file: int) -> None:
         """A map shows what is written to its file, and kills the process if that has shrunk. Deleting is harmless."""
-        for name, before in self._mapped.items():
-            try:
-                now = os.stat(name)
-            except OSError:
-                continue
-            if now.st_ino == before.st_ino and stamp(now) != stamp(before):
-                if now.st_size != before.st_size or not self._has_sums:
-                    raise self._damaged("it changed while it was being read")
-                self._open()  # It may only have been touched, so its blocks are checked again.
-                return
+        name, before = self._mapped[file]
+        try:
+            now = os.stat(name)
+        except OSError:
+            return
+        if (now.st_mtime_ns != before.st_mtime_ns or now.st_size != before.st_size) and now.st_ino == before.st_ino:
+            if now.st_size != before.st_size or not self._has_sums:
+                raise self._damaged("it changed while it was being read")
+            self._open()  # It may only have been touched, so its blocks are checked again.
 
     def _damaged(self, cause: object) -> PadlessError:
         return PadlessError(f"{self._path} or {sums_of(self._path).name} is damaged: {cause}. {self._remedy}")
