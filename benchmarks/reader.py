@@ -1,4 +1,4 @@
-"""Opens a text corpus, resumes at a step, which may count from the end, and reads on. Runs on a released padless too."""
+"""Opens a text corpus, resumes at a step (-1 is the last) and reads on. Runs on a released padless too."""
 
 import json
 import sys

@@ -74,4 +74,6 @@ def resuming(options: Namespace, dataset: dict[str, Any]) -> Iterator[Result]:
     steps = json.loads(subprocess.check_output(_reader(options, mix)))["steps_per_epoch"]
     stages = [{"at": f"{steps * n // 11}ba", "weights": {"large": 20 - n, "small": n}} for n in range(1, 11)]
     staged, plain = _in_turn(_reader(options, {**mix, "stages": stages}), _reader(options, mix))
-    yield _ratio("Time to resume late in them, after ten stages", "no stages", staged["resume"], plain["resume"])
+    yield _ratio(
+        "Time to resume late in 20 million lines, after ten stages", "no stages", staged["resume"], plain["resume"]
+    )

@@ -84,7 +84,7 @@ def test_a_subset_of_an_epoch_resumes_to_its_end(tiny):
     assert train({**config, "load_path": "saved/ep0-ba2-rank0.pt"}).losses == whole.losses[2:]
 
 
-def test_a_stock_checkpoint_gets_a_message_whose_remedies_work(tiny, caplog):
+def test_a_stock_checkpoint_gets_a_message_whose_remedies_work(tiny, capfd):
     dataset = {"hf_name": "json", "hf_kwargs": {"data_files": write_rows("a.jsonl", pairs(16)), "cache_dir": "hf"}}
     config = run_config(tiny, {**dataset, "split": "train", "shuffle": False, "decoder_only_format": True})
     stock = {
@@ -102,7 +102,7 @@ def test_a_stock_checkpoint_gets_a_message_whose_remedies_work(tiny, caplog):
         train(config, "refused")
     assert list(train({**config, "load_weights_only": True}, "weights").steps) == [1, 2, 3, 4]
     assert list(train({**config, "load_ignore_keys": ["state/dataset_state"]}, "clock").steps) == [3, 4]
-    assert "restored without the loader's state" in caplog.text
+    assert "restored without the loader's state" in capfd.readouterr().err
 
 
 def test_eval_loss_is_the_same_for_any_batch_size_packing_and_collator_and_twice(tiny):
