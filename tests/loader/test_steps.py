@@ -56,6 +56,22 @@ def test_the_gradients_of_a_step_add_up_to_the_mean_over_its_examples_alone(numb
         assert (gradient(model) - gradient(reference)).norm() < 1e-4 * gradient(reference).norm()
 
 
+@pytest.mark.parametrize("can_ask", [False, True])
+def test_many_ranks_with_shared_prefixes_agree_on_their_microbatches(numbers, monkeypatch, can_ask):
+    write_rows("a.jsonl", [{"prompt": words([7] * 12), "response": words([9 + n] * 30)} for n in range(21)])
+    asked = []
+    monkeypatch.setattr(padless.loader.batches, "has_peers", lambda: can_ask)
+    monkeypatch.setattr(padless.loader.steps, "has_peers", lambda: can_ask)
+    monkeypatch.setattr(padless.loader.steps, "rank_and_world_size", lambda: (0, 20))
+    monkeypatch.setattr(padless.loader.microbatches, "reduce_over_ranks", lambda own, _: asked.append(own[0]) or own)
+    keys = {"global_batch_size": 21, "microbatch_size": 1, "world_size": 20, "share_prefixes": True}
+    by_rank = [next(iter(steps_of(numbers, rank=rank, **keys))) for rank in range(20)]
+    assert len(asked) == 20
+    assert max(asked) > 1
+    assert (len(set(asked)) > 1) == can_ask  # Ranks that cannot ask work out the greatest count by themselves.
+    assert sum(len(each["padless"].lengths) for step in by_rank for each in step) == 21
+
+
 def test_two_torchrun_ranks_give_the_weights_and_answers_of_one_under_ddp_and_fsdp2(tiny):
     arguments = tiny, write_rows("a.jsonl", ROWS)  # The last step has one row, so one rank gets filler.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", free_port()]

@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import itertools
 import json
+import operator
 from collections import Counter
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from padless.plan.grouping import Groups, group_source
 from padless.plan.mixing import Mix
 from padless.plan.order import EpochOrder
 from padless.plan.permutation import derive_key, permute
-from padless.plan.prefixes import find_prefixes
+from padless.plan.prefixes import find_prefixes, find_prefixes_in
 from padless.plan.splitting import loads_by_rank
 from padless.plan.timeline import Position, Stage, Timeline
 from padless.plan.windows import Plan
@@ -113,6 +115,44 @@ def test_shared_tokens_are_the_nodes_of_a_trie(paths):
     nodes = {tuple(path[: depth + 1]) for path in paths for depth in range(len(path))}
     forest = find_prefixes([np.repeat(path, 8) for path in paths])
     assert (forest.lengths - forest.common).sum() == 8 * len(nodes)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int64])
+@pytest.mark.parametrize(
+    ("count", "universal", "longest"), [(3, 0, None), (40, 700, None), (40, 9, 900), (1200, 30, None)]
+)
+def test_prefixes_are_found_wherever_the_sequences_lie(dtype, count, universal, longest):
+    draw = np.random.default_rng(count + universal)
+    trunk, sequences = draw.integers(1, 999, universal + 1500).astype(dtype), []
+    for number in range(count):  # Only the last one parts as early as `universal`.
+        kept = universal if number == count - 1 else draw.integers(universal + 1, len(trunk))
+        sequences.append(
+            np.append(trunk[:kept], draw.integers(2, size=draw.integers(1, 20)).astype(dtype))[
+                : kept + number % 3 * 9 + 1
+            ]
+        )
+    places = draw.permutation(count)
+    tokens, lengths = np.concatenate([sequences[each] for each in places]), np.array(list(map(len, sequences)))
+    starts = (np.cumsum(lengths[places]) - lengths[places])[np.argsort(places)]
+    forest = find_prefixes_in(tokens, starts, lengths, longest)
+    lists = [[] if longest and len(each) > longest else each.tolist() for each in sequences]
+
+    def common(order):
+        found = [
+            sum(itertools.takewhile(bool, map(operator.eq, lists[a], lists[b]))) for a, b in itertools.pairwise(order)
+        ]
+        return [0, *(each * (each >= 8) for each in found)]
+
+    assert forest.common.tolist() == common(forest.order)
+    assert forest.common.sum() == sum(common(sorted(range(count), key=lists.__getitem__)))
+
+
+def test_sequences_behind_one_prefix_are_dealt_by_what_they_add():
+    tails = [50] * 7 + [600] + [50] * 17
+    sequences = [np.append(np.zeros(2000, int), np.full(size, number + 1)) for number, size in enumerate(tails)]
+    lengths, forest = np.array(tails) + 2000, find_prefixes(sequences)
+    owners = deal(lengths, np.arange(25), 3, packs_a_rank=None, tokens_a_rank=1 << 20, forest=forest)
+    assert np.bincount(owners, tails).max() <= 650
 
 
 def test_the_openchat_lengths_take_37_steps_with_busy_ranks():

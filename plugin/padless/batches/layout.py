@@ -1,5 +1,6 @@
 """What the model computes of a flat row. It is worked out on the host, so that the device is never waited for."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from padless.batches.flat import BOUNDS
 from padless.batches.tree import Tree
-from padless.plan.prefixes import LEAST_SAVING, Forest, find_prefixes
+from padless.plan.prefixes import LEAST_SAVING, Forest, find_prefixes_in
 from padless.util.errors import PadlessError, has_noticed, notice
 from padless.util.labels import IGNORED
 from padless.util.ranges import expand, find_in_runs
@@ -28,7 +29,7 @@ class LayoutOptions(NamedTuple):
         """Once, at the first row where it matters."""
         if not self.obstacle or has_noticed(_SHARING_OFF):
             return
-        if (saving := find_prefixes(row.sequences()).saving) > LEAST_SAVING:
+        if (saving := find_prefixes_in(row.tokens, row.bounds[:-1], row.lengths).saving) > LEAST_SAVING:
             stake = f"Sharing would save {saving:.0%} of this batch's tokens."
             notice(f"{_SHARING_OFF}, since {self.obstacle}. {stake}", _SHARING_OFF)
 
@@ -65,9 +66,8 @@ class HostRow:
             self.is_target[self.bounds[:-1]] = False  # Nothing predicts a sequence's first token.
         self._layouts: dict[LayoutOptions, Layout] = {}
 
-    def sequences(self, lengths: np.ndarray | None = None) -> list[np.ndarray]:
-        ends = self.bounds[1:] if lengths is None else self.bounds[:-1] + lengths
-        return [self.tokens[start:end] for start, end in zip(self.bounds.tolist(), ends.tolist(), strict=False)]
+    def sequences(self) -> list[np.ndarray]:
+        return [self.tokens[start:end] for start, end in itertools.pairwise(self.bounds.tolist())]
 
     def layout(self, options: LayoutOptions) -> Layout:
         if options not in self._layouts:
@@ -98,7 +98,7 @@ class HostRow:
 
     def _forest(self, lengths: np.ndarray, options: LayoutOptions) -> Forest:
         if options.shares_prefixes:
-            forest = find_prefixes(self.sequences(lengths), options.longest_sharing)
+            forest = find_prefixes_in(self.tokens, self.bounds[:-1], lengths, options.longest_sharing)
             if self.must_be_shared or forest.saving > LEAST_SAVING:
                 return forest
         return Forest(np.arange(len(lengths)), lengths, 0 * lengths)

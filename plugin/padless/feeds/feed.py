@@ -68,6 +68,7 @@ class Feed(ABC):
     """Epochs and steps count from 0. `global_batch_size` is the present one: `timeline` has that of each step."""
 
     course: Course
+    can_ask_peers = True  # Ranks that are simulated in one process cannot.
 
     def __init__(self, config: LoaderConfig, tokenizer: Tokenizer, global_batch_size: int) -> None:
         self.config, self.tokenizer, self.global_batch_size = config, tokenizer, global_batch_size
@@ -184,9 +185,9 @@ class Feed(ABC):
             (changes.continuable if is_continuable else changes.others).insert(0, change(batch_size_key, *sizes))
         return changes
 
+    @abstractmethod
     def _own_changes(self, saved: Mapping[str, Any]) -> Changes:
         """Other than of the batch size."""
-        return Changes([], self._setting_changes(saved))
 
     def _setting_changes(self, saved: Mapping[str, Any], *but: str) -> list[str]:
         others = {key: value for key, value in saved.items() if key not in (BATCH_SIZE, *but)}

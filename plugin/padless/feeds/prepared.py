@@ -12,7 +12,7 @@ from padless.feeds.feed import Changes, Feed, Item, RankSequences, Rows
 from padless.feeds.mix_course import MixCourse
 from padless.feeds.unread_keys import notice_unread_keys
 from padless.plan.dealing import deal, sequences_by_rank
-from padless.plan.prefixes import Forest, find_prefixes
+from padless.plan.prefixes import Forest, find_prefixes_in
 from padless.plan.splitting import Load, load_of, loads_by_rank
 from padless.plan.timeline import Position
 from padless.plan.windows import Window
@@ -25,7 +25,7 @@ from padless.store.reader import Store
 from padless.util.disk import digest
 from padless.util.errors import PadlessError
 
-_MOST_PEERS_WITH_TREES = 16  # For more, unfolding every rank's trees takes longer than asking.
+_MOST_PEERS_WITH_TREES = 16  # For more, working out every rank's microbatches takes longer than asking.
 _CHAT_RULES = "rules for chats"
 
 
@@ -74,11 +74,12 @@ class PreparedFeed(Feed):
         records = self.catalogue().records(numbers)[1]
         owners, forest = self._deal(numbers, packs, world_size, Position(epoch, step))
         lengths, targets = (records[name].astype(np.int64) for name in ("length", self._may_be_targets))
-        peers = None
-        if not self._has_trees:
-            peers = loads_by_rank(lengths, targets, forest, owners, world_size)
-        elif world_size <= _MOST_PEERS_WITH_TREES:
+        if self.can_ask_peers and world_size > _MOST_PEERS_WITH_TREES and (self._has_trees or forest is not None):
+            peers = None
+        elif self._has_trees:
             peers = [self.load_of(numbers[own]) for own in sequences_by_rank(owners, world_size)]
+        else:
+            peers = loads_by_rank(lengths, targets, forest, owners, world_size)
         loss_terms = len(numbers) if self.config.has_pairs else int(targets.sum())
         return self._rank_sequences(numbers[owners == rank])._replace(peers=peers, step_targets=loss_terms)
 
@@ -98,12 +99,13 @@ class PreparedFeed(Feed):
         self, numbers: np.ndarray, packs: np.ndarray, world_size: int, position: Position
     ) -> tuple[np.ndarray, Forest | None]:
         packs_a_rank = -(-self.timeline.stage_at(position).batch_size // world_size)
-        # A tree stands here as its tokens in depth-first order, which begin as its first sequence does.
-        forest = find_prefixes(self.catalogue().tokens(numbers)) if self._shares_prefixes and world_size > 1 else None
-        if forest is not None and not forest.common.any():
-            forest = None
+        lengths, forest = self.catalogue().lengths(numbers), None
+        if self._shares_prefixes and world_size > 1:
+            # A tree stands here as its tokens in depth-first order, which begin as its first sequence does.
+            found = find_prefixes_in(*self.catalogue().tokens(numbers), lengths)
+            forest = found if found.common.any() else None
         owners = deal(
-            self.catalogue().lengths(numbers),
+            lengths,
             packs,
             world_size,
             packs_a_rank=packs_a_rank if self.config.dataset.packing or self._is_padded else None,

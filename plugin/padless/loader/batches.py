@@ -20,7 +20,7 @@ from padless.config.loader import LoaderConfig
 from padless.feeds.feed import REFERENCE, RankSequences
 from padless.feeds.opening import open_feed
 from padless.feeds.warnings import ledger_warnings, row_warnings
-from padless.loader.distributed import all_finish_together
+from padless.loader.distributed import all_finish_together, has_peers
 from padless.loader.microbatches import Splitter
 from padless.loader.state import Wording, load_state, save_state
 from padless.model.runner import FlatRunner
@@ -81,6 +81,7 @@ class RankBatches(Dataset):
         self.collator = collator_factory(config.keys.collator)(config.collator, tokenizer)
         with all_finish_together() if world_size > 1 else contextlib.nullcontext():
             self.feed = open_feed(config, tokenizer, global_batch_size)
+        self.feed.can_ask_peers = has_peers()
         self.feed.start()
         self.is_prepared = not (dataset.lazy or dataset.is_streamed)
         if self.is_prepared or dataset.packing:  # Otherwise rows are met only as they are read.

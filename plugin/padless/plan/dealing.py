@@ -51,13 +51,16 @@ def deal(
         order, own_lengths, common = forest.grouped(dealt)
         return float(np.bincount(dealt[order], cost(own_lengths) - cost(common)).max())
 
-    # Each rank's trees cost what its sequences add to the prefix that all have.
-    beyond_universal = np.bincount(pack, costs - cost(forest.common[1:].min(keepdims=True)))
     ways = [_in_runs(forest, world_size), whole]
-    if forest.common[1:].min():
-        ways.append(_longest_first(beyond_universal, world_size, None)[pack])
-    best = min(ways, key=slowest)
-    return best if slowest(best) < (1 - LEAST_SAVING) * slowest(owners) else owners
+    times = list(map(slowest, ways))
+    unaware = times[1] if owners is whole else slowest(owners)
+    if universal := float(cost(forest.common[1:].min())):
+        # Where little else is shared, a rank's work is what its sequences add to the prefix that all have.
+        added = np.bincount(pack, costs - universal)
+        if universal + added.sum() / world_size < min(times):
+            ways.append(_longest_first(added, world_size, None)[pack])
+            times.append(slowest(ways[-1]))
+    return ways[np.argmin(times)] if min(times) < (1 - LEAST_SAVING) * unaware else owners
 
 
 def sequences_by_rank(owners: np.ndarray, world_size: int) -> list[np.ndarray]:
@@ -66,16 +69,20 @@ def sequences_by_rank(owners: np.ndarray, world_size: int) -> list[np.ndarray]:
 
 
 def _longest_first(costs: np.ndarray, world_size: int, most: int | None) -> np.ndarray:
-    order, owners = np.argsort(-costs, kind="stable"), []
-    loads = [(0.0, rank, 1) for rank in range(world_size)]
-    for own in costs[order].tolist():
-        load, rank, count = loads[0]
-        owners.append(rank)
-        if count == most:
-            heapq.heappop(loads)
-        else:
-            heapq.heapreplace(loads, (load + own, rank, count + 1))
-    return np.array(owners, np.int64)[np.argsort(order)]
+    """Each goes to the rank with the least load, among those that have fewer than `most`."""
+    order, owners = np.argsort(-costs, kind="stable"), np.empty(len(costs), np.int64)
+    # An entry of the heap is one integer, `load * world_size + rank`, since tuples are slower to compare.
+    heap = list(range(world_size))
+    steps = ((costs[order] * _ATTENTION_BREAKS_EVEN).astype(np.int64) * world_size).tolist()
+    if most is None:
+        taken = [heapq.heapreplace(heap, heap[0] + step) for step in steps]
+    else:
+        taken, room = [], [most] * world_size
+        for step in steps:
+            room[rank := heap[0] % world_size] -= 1
+            taken.append(heapq.heapreplace(heap, heap[0] + step) if room[rank] else heapq.heappop(heap))
+    owners[order] = np.array(taken, np.int64) % world_size
+    return owners
 
 
 def _trade(owners: np.ndarray, costs: np.ndarray, lengths: np.ndarray, world_size: int, capacity: int) -> np.ndarray:
@@ -121,20 +128,25 @@ def _in_runs(forest: Forest, world_size: int) -> np.ndarray:
     reach = work.tolist()
 
     def cut(limit: float) -> list[int] | None:
-        ends = [0]
-        while (first := ends[-1]) < len(starts) and len(ends) <= world_size:
-            ends.append(bisect.bisect_right(reach, starts[first] + limit, first + 1) - 1)
-        return ends if ends[-1] == len(starts) else None
+        ends, end = [0], 0
+        for _ in range(world_size):
+            ends.append(end := bisect.bisect_right(reach, starts[end] + limit, end + 1) - 1)
+            if end == len(starts):
+                return ends
+        return None
 
-    low = reach[-1] / world_size
-    high = low + 2 * float(cost(forest.lengths).max())
-    best = cut(high) or [0, len(starts)]
+    # Beside its share of the work, a run computes a prefix again, and may end one sequence late.
+    universal = float(saved[1:].min())
+    share, most_added = (reach[-1] - universal) / world_size, np.diff(work[1:]).max(initial=work[1] - universal)
+    low, high = share + universal, share + float(saved.max() + most_added) + 1
+    best = None
     while high - low > 0.002 * high:
         middle = (low + high) / 2
         if ends := cut(middle):
             best, high = ends, middle
         else:
             low = middle
+    best = best or cut(high) or [0, len(starts)]
     owners = np.zeros(len(starts), np.int64)
     owners[forest.order] = np.repeat(np.arange(len(best) - 1), np.diff(best))
     return owners

@@ -11,7 +11,7 @@ from padless.util.ranges import bounds_of
 # Below these, attending to a prefix by itself costs more than it saves.
 _SHORTEST_PREFIX = 8
 LEAST_SAVING = 0.03
-_WIDEST_SPAN = 256
+_SPAN, _SEQUENCES_AT_ONCE = 512, 512  # What is compared in one go stays in the processor's cache.
 
 
 class Forest(NamedTuple):
@@ -28,7 +28,8 @@ class Forest(NamedTuple):
 
     def grouped(self, owners: np.ndarray) -> "Forest":
         """Owner by owner, each sharing only among its own. `owners` is in the order of the sequences' numbers."""
-        places = np.argsort(owners[self.order], kind="stable")
+        narrow = owners.astype(np.min_scalar_type(owners.max(initial=0)))  # These are sorted in linear time.
+        places = np.argsort(narrow[self.order], kind="stable")
         # Two sequences have as much in common as the least of the neighbours between them.
         between = np.minimum.reduceat(np.append(self.common, 0), places + 1)[:-1]
         is_same_owner = np.diff(owners[self.order[places]]) == 0
@@ -39,29 +40,53 @@ class Forest(NamedTuple):
         return [Forest(*(each[start:end] for each in whole)) for start, end in itertools.pairwise(bounds)]
 
 
-def find_prefixes(sequences: Sequence[np.ndarray], longest: int | None = None) -> Forest:
-    """A sequence over `longest` shares nothing."""
+def find_prefixes(sequences: Sequence[np.ndarray]) -> Forest:
     lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
-    keys = [b"" if longest and len(tokens) > longest else tokens.tobytes() for tokens in sequences]
-    order = sorted(range(len(keys)), key=keys.__getitem__)
-    compared = np.fromiter(map(bool, keys), bool, len(keys))[order] * lengths[order]
-    dtype = sequences[0].dtype if len(sequences) else np.dtype(np.int64)
-    tokens = np.frombuffer(b"".join([*(keys[each] for each in order), bytes(_WIDEST_SPAN * dtype.itemsize)]), dtype)
-    common = _common_with_the_one_before(tokens, compared)
-    return Forest(np.array(order, np.int64), lengths[order], common * (common >= _SHORTEST_PREFIX))
+    tokens = np.concatenate(sequences) if len(sequences) else np.empty(0, np.int64)
+    return find_prefixes_in(tokens, bounds_of(lengths)[:-1], lengths)
 
 
-def _common_with_the_one_before(tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`tokens` holds the sequences end to end. Pairs that still agree are compared over ever wider spans."""
-    starts, most = bounds_of(lengths), np.append(0, np.minimum(lengths[1:], lengths[:-1]))[: len(lengths)]
+def find_prefixes_in(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, longest: int | None = None) -> Forest:
+    """Of sequences that lie in one array, such as a store's. A sequence over `longest` shares nothing."""
+    tokens, compared = np.ascontiguousarray(tokens), lengths * (lengths <= longest) if longest else lengths
+    # What all begin with may be most of the tokens, and need not be copied and sorted.
+    universal = _common_to_all(tokens, starts, compared)
+    view, starts, ends = tokens.data, starts + universal, starts + compared
+    keys = [view[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+    order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
+    common = _common_with_the_one_before(tokens, starts[order], compared[order] - universal)
+    common[1:] += universal
+    return Forest(order, lengths[order], common * (common >= _SHORTEST_PREFIX))
+
+
+def _spans(tokens: np.ndarray, starts: np.ndarray, span: int) -> np.ndarray:
+    """A row of so many tokens from each start. They are copied as opaque items, which is faster than as rows."""
+    every = np.ndarray(len(tokens) - span + 1, f"V{span * tokens.itemsize}", tokens, strides=tokens.strides)
+    return every[starts].view(tokens.dtype).reshape(len(starts), span)
+
+
+def _common_to_all(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> int:
+    common = int(lengths.min()) if len(lengths) > 1 else 0
+    for first in range(0, len(starts), _SEQUENCES_AT_ONCE):
+        if not common:
+            break
+        some = _spans(tokens, starts[first : first + _SEQUENCES_AT_ONCE], common)
+        if (differs := some != tokens[starts[0] : starts[0] + common]).any():
+            common = int(differs.any(0).argmax())
+    return common
+
+
+def _common_with_the_one_before(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Pairs are compared span by span, for as long as they agree. A span may run on into other sequences."""
+    most = np.append(0, np.minimum(lengths[1:], lengths[:-1]))[: len(lengths)]
     common, tied = np.zeros(len(lengths), np.int64), np.flatnonzero(most)
-    depth, span = 0, 2 * _SHORTEST_PREFIX
     while len(tied):
-        spans = np.lib.stride_tricks.sliding_window_view(tokens, span)
-        differs = spans[starts[tied] + depth] != spans[starts[tied - 1] + depth]
+        pairs, tied = tied[:_SEQUENCES_AT_ONCE], tied[_SEQUENCES_AT_ONCE:]
+        own, before = starts[pairs] + common[pairs], starts[pairs - 1] + common[pairs]
+        span = min(_SPAN, int(most[pairs].max()), len(tokens) - int(max(own.max(), before.max())))
+        differs = _spans(tokens, own, span) != _spans(tokens, before, span)
         first = differs.argmax(1)
-        has_parted = differs[np.arange(len(tied)), first]
-        common[tied] = depth + np.where(has_parted, first, span)
-        depth, span = depth + span, min(4 * span, _WIDEST_SPAN)
-        tied = tied[~has_parted & (depth < most[tied])]
+        has_parted = differs[np.arange(len(pairs)), first]
+        common[pairs] += np.where(has_parted, first, span)
+        tied = np.append(tied, pairs[~has_parted & (common[pairs] < most[pairs])])
     return np.minimum(common, most)

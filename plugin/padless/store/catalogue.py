@@ -40,13 +40,16 @@ class Catalogue:
         found = {each: iter(self.stores[each].sequences_of(records[sources == each])) for each in set(sources.tolist())}
         return [next(found[source]) for source in sources.tolist()], sources.tolist(), records
 
-    def tokens(self, numbers: np.ndarray) -> list[np.ndarray]:
-        """Of stores that hold their own. It is quicker than `read`."""
+    def tokens(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """An array that holds these sequences, and where each starts. For stores that hold their own tokens."""
         sources, records = self.records(numbers)
         arrays = [store.tokens_for(records[sources == source]) for source, store in enumerate(self.stores)]
-        starts = records["offset"]
+        starts = records["offset"].astype(np.int64)
+        if len(arrays) == 1:
+            return arrays[0], starts
         spans = zip(sources.tolist(), starts.tolist(), (starts + records["length"]).tolist(), strict=True)
-        return [arrays[source][start:end] for source, start, end in spans]
+        pieces = [arrays[source][start:end] for source, start, end in spans]
+        return np.concatenate([arrays[0][:0], *pieces]), bounds_of(records["length"])[:-1]
 
     def numbers_of(self, wanted: Iterable[tuple[int, Input, int, int]]) -> np.ndarray:
         """The sequences made from runs of rows, each given by its source, input, first row and last row."""
