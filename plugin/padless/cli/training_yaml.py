@@ -126,8 +126,7 @@ class TrainingYaml(Mapping[str, Any]):
         size, duration = self._train_batch(world_size) // replication, self.get("max_duration") or "1ep"
         feed = open_feed(config, self.tokenizer, size, may_download=may_download)
         feed.course.set_length(parse_duration(duration), self._subset("train_subset_num_batches"))
-        if feed.course.lacks_duration:
-            raise PadlessError("A stage at a fraction of the run needs `max_duration` in ep, ba or tok.")
+        feed.course.require_duration()
         return Run(feed, duration, data_ranks, microbatch)
 
     @property

@@ -107,8 +107,7 @@ class Loader(BatchLoader):
         if state.dataloader is not self:  # The user's own iterable stands between, and Composer seeks in that.
             return self._read_and_count()
         trainer.leave_seeking_to_the_loader()
-        if self.dataset.feed.course.lacks_duration:
-            raise PadlessError("A stage at a fraction of the run needs `max_duration` in ep, ba or tok.")
+        self.dataset.feed.course.require_duration()
         first = self.sampler.position(None)
         return self.read(first, self.dataset.steps_in(first.epoch))
 

@@ -45,6 +45,10 @@ class Course:
         """Whether a stage waits for `set_length`."""
         return False
 
+    def require_duration(self) -> None:
+        if self.lacks_duration:
+            raise PadlessError("A stage at a fraction of the run needs `max_duration` in ep, ba or tok.")
+
     def open_the_past(self) -> None:
         """For reports: also read the sources that are no longer in the YAML."""
 

@@ -81,8 +81,7 @@ class Steps:
         self._config = parse_loader(KINDS[kind], {"dataset": dataset, **keys}, "Steps")
         self._batches = RankBatches(self._config, tokenizer, global_batch_size, rank, world_size)
         self._batches.feed.course.set_length(parse_duration(max_duration), 0)
-        if self._batches.feed.course.lacks_duration:
-            raise PadlessError("A stage at a fraction of the run needs `max_duration`, in ep, ba or tok.")
+        self._batches.feed.course.require_duration()
         self._loader = BatchLoader(self._batches, Positions(self._batches))
         self._microbatch_size = microbatch_size or 1
         self._after_last_given = self._first_not_done = Position()

@@ -8,11 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from padless.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Block, Fields, Row, attempt, within_limits
+from padless.sources.rows import MAX_ROW_BYTES, TOO_LARGE, Block, Fields, Row, attempt, within_limits
 from padless.util.errors import BadRow
 
 _ROWS_A_BLOCK, _BLOCK_BYTES = 256, 1 << 24
-_MOST_ROW_BYTES = 4 * MAX_ROW_CHARACTERS
 _CHAT_COLUMNS = ("messages", "conversations", "contents", "tools", "toolConfig", "system", "prompt", "completion")
 
 
@@ -24,7 +23,7 @@ def read_parquet(path: Path) -> Iterator[Block]:
         row, widest = 1, 1
         for group in groups:
             width = group.total_byte_size // max(group.num_rows, 1)
-            if width > _MOST_ROW_BYTES:  # Known before it is unpacked.
+            if width > MAX_ROW_BYTES:  # Known before it is unpacked.
                 raise BadRow(TOO_LARGE).at(str(path), row, is_rare=False)
             row, widest = row + group.num_rows, max(widest, width)
         yield from _blocks(file.iter_batches(max(1, min(_ROWS_A_BLOCK, _BLOCK_BYTES // widest)), use_threads=False))
@@ -59,7 +58,7 @@ def _blocks(batches: Iterable[Any]) -> Iterator[Block]:
     row = 1
     for batch in batches:
         for part in _parts(batch):
-            if part.nbytes > _MOST_ROW_BYTES:
+            if part.nbytes > MAX_ROW_BYTES:
                 yield Block(part.nbytes, partial(list, [(row, BadRow(TOO_LARGE))]))
             else:
                 yield Block(part.nbytes, partial(_number, part.to_pylist(), row))

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from padless.sources.files import DataFile
 from padless.sources.json_rows import parse_json_row
 from padless.sources.lines import BLANK, parse_text
-from padless.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Fields, Input, Row, attempt
+from padless.sources.rows import MAX_ROW_BYTES, TOO_LARGE, Fields, Input, Row, attempt
 from padless.sources.slices import Sliced
 from padless.util.checked import CheckedArray, make_once
 from padless.util.disk import check_unchanged, digest, digest_files, map_array, stamp
@@ -98,7 +98,7 @@ class LineIndex:
 
 
 def _parse(file: DataFile, stream: BinaryIO, start: int, end: int) -> Fields | BadRow:
-    if end - start > 4 * MAX_ROW_CHARACTERS:
+    if end - start > MAX_ROW_BYTES:
         return BadRow(TOO_LARGE)
     text = os.pread(stream.fileno(), end - start, start).decode(file.options.encoding, "surrogateescape")
     return attempt(parse_text if file.format == "text" else parse_json_row, text, file.options)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from padless.util.errors import BadRow
 
 MAX_ROW_CHARACTERS = 1 << 26
+MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # In UTF-8.
 MAX_NESTING = 100
 BLOCK_SIZE = 1 << 18
 
