@@ -14,16 +14,16 @@ from benchmarks import chats, data_path, losses, pairs, results, scale, training
 from benchmarks.sets import PairSet, public_sets
 
 BENCHMARKS = {
-    "chats": chats.chats,
-    "trees": trees.trees,
+    "foundry": training.against_foundry,
+    "trl": training.against_trl,
+    "release": training.against_release,
     "few-shot": training.few_shot,
     "each": training.each_reply,
     "grouped": training.grouped,
     "grouped-trl": training.grouped_against_trl,
-    "release": training.against_release,
-    "foundry": training.against_foundry,
-    "trl": training.against_trl,
     "pairs": pairs.pairs,
+    "trees": trees.trees,
+    "chats": chats.chats,
     "losses": losses.losses,
     "prepare": data_path.preparing,
     "loader": data_path.loading,

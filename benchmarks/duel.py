@@ -56,17 +56,21 @@ def _check_losses(ours: Step, theirs: Step, tolerance: float) -> None:
             raise SystemExit(f"The losses of a step differ, {pair}, so speeds cannot be compared.")
 
 
-def speed_up(measure: str, against: str, ours: list[Step], theirs: list[Step]) -> Result:
-    """The ratio of total times, with a 95% interval from resampling the steps."""
-    ours = ours[: len(theirs)]
+def ratio_of_times(ours: list[Step], theirs: list[Step]) -> tuple[float, list[float]]:
+    """Their total over ours, with a 95% interval from resampling the steps."""
     own, other = (np.array([step["seconds"] for step in steps]) for steps in (ours, theirs))
     draws = np.random.default_rng(0).integers(len(own), size=(10_000, len(own)))
-    interval = np.quantile(other[draws].sum(1) / own[draws].sum(1), [0.025, 0.975]).tolist()
+    return other.sum() / own.sum(), np.quantile(other[draws].sum(1) / own[draws].sum(1), [0.025, 0.975]).tolist()
+
+
+def speed_up(measure: str, against: str, ours: list[Step], theirs: list[Step]) -> Result:
+    ratio, interval = ratio_of_times(ours, theirs)
     tokens = sum(step["tokens"] for step in ours)
-    detail = f"{tokens / own.sum():,.0f} and {tokens / other.sum():,.0f} tokens/s; {len(own)} steps"
+    own, other = (tokens / sum(step["seconds"] for step in steps) for steps in (ours, theirs))
+    detail = f"{own:,.0f} and {other:,.0f} tokens/s; {len(ours)} steps"
     detail += ", sampled" if theirs[0].get("sampled_losses") else ""
     fewer = sum(step["computed"] for step in theirs) / sum(step["computed"] for step in ours)
-    return Result(f"Training, {measure}", against, other.sum() / own.sum(), "x", detail, interval, fewer)
+    return Result(f"Training, {measure}", against, ratio, "x", detail, interval, fewer)
 
 
 def memory_ratio(measure: str, against: str, ours: float, theirs: float) -> Result:

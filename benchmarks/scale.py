@@ -121,7 +121,6 @@ def scale(options: Namespace) -> Iterator[Result]:
     for what, a, b in zip(("while preparing", "of a rank, packed", "of a rank, `lazy`"), large, small, strict=True):
         yield Result(f"More private memory {what}", between, a[1] - b[1], "MB", f"{a[1]:,.0f} and {b[1]:,.0f} MB")
     yield Result("`lazy` indexing, one core", "", indexing, "MB/s", "20 million lines, with hashing")
-    yield Result("Reopen a store and seek to the last step", "", large[1][0], "s", "20 million lines")
     yield from checking(options, path)
     yield from resuming(options, dataset)
     seconds, memory = _measure(_plan_an_epoch, 100_000_000)

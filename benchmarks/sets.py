@@ -44,10 +44,15 @@ def public_sets(folder: Path) -> list[PairSet]:
     ]
 
 
+def worked_examples(rows: list[dict[str, str]]) -> str:
+    """The prefix of a few-shot prompt, less GSM8K's calculator notes."""
+    return re.sub("<<.*?>>", "", "".join(f"{row['prompt']}{row['response']}\n\n" for row in rows))
+
+
 def few_shot_rows(folder: Path, shots: int, count: int) -> list[dict[str, str]]:
-    """GSM8K's questions behind the same worked examples, less calculator notes. The response is the final answer."""
+    """GSM8K's questions behind the same worked examples. The response is the final answer."""
     rows = public_sets(folder)[0].rows()
-    prefix = re.sub("<<.*?>>", "", "".join(f"{row['prompt']}{row['response']}\n\n" for row in rows[:shots]))
+    prefix = worked_examples(rows[:shots])
     return [
         {"prompt": prefix + row["prompt"], "response": row["response"].rpartition("####")[2]}
         for row in rows[shots : shots + count]

@@ -93,6 +93,11 @@ def few_shot(options: Namespace) -> Iterator[Result]:
     stock = stock_foundry(options, path, {**limit, "pad_to_longest": True}, sampled=True, **sizes)
     own, other = duel(options, [foundry(options, {"path": path, **limit}, {}, **sizes), stock], [options.steps] * 2)
     yield speed_up("32 GSM8K rows behind 12 shots", _TO_LONGEST, own, other)
+    fitting = [(a["computed"], b["computed"]) for a, b in zip(own, other, strict=True) if a["computed"] <= 4096]
+    if fitting:
+        ratio = sum(theirs for _, theirs in fitting) / sum(ours for ours, _ in fitting)
+        spread, detail = [theirs / ours for ours, theirs in fitting], f"{len(fitting)} of {len(own)} steps"
+        yield Result("Fewer tokens behind 12 shots, where the tree fits 4,096", _TO_LONGEST, ratio, "x", detail, spread)
     # A row that fills `max_seq_len`, with as many labels as a tree of 32 rows may have.
     prompt = "".join(Path(path).read_text().splitlines()[:3])
     full = save([{"prompt": "Read:", "response": prompt}] * 3, options.scratch / "full.jsonl")

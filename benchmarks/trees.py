@@ -1,8 +1,6 @@
 """What trees cost: memory as they grow, and dealing them to many ranks."""
 
-import json
 import random
-import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,12 +10,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import padless
-from benchmarks.duel import on_release
-from benchmarks.results import Result, median_ratio
-from benchmarks.sets import save
+from benchmarks.duel import Step, duel, on_release, ratio_of_times
+from benchmarks.results import Result
+from benchmarks.sets import PairSet, save, worked_examples
 from benchmarks.turns import SavedTensors
 from padless.plan.dealing import cost
 from padless.plan.prefixes import find_prefixes
+from padless.util.labels import IGNORED
 
 
 def _saved_bytes(options: Namespace, model: padless.FlatModel, count: int) -> tuple[int, int]:
@@ -35,25 +34,27 @@ def _saved_bytes(options: Namespace, model: padless.FlatModel, count: int) -> tu
     return saved.bytes, computed
 
 
-def _dealing(options: Namespace) -> Result:
-    rows = random.Random(0).choices(options.sets[-1].rows(), k=16384)
-    # The same system prompt before each, and a number that makes each row another.
-    system = " ".join(options.sets[0].rows()[0]["prompt"].split()[:40])
-    rows = [{**row, "prompt": f"{system}\n{row['prompt']} ({number})"} for number, row in enumerate(rows)]
-    path = save(rows, options.scratch / "step.jsonl")
-    command = [sys.executable, "-m", "benchmarks.dealer", options.model, path, str(len(rows))]
-    ours, theirs = (json.loads(subprocess.check_output(each)) for each in (command, on_release(options, command)))
-    texts = [row["prompt"] + row["response"] for row in rows]
-    forest = find_prefixes([np.array(each) for each in options.tokenizer(texts, verbose=False)["input_ids"]])
+def _dealing(options: Namespace, name: str, prefix: str, data: PairSet) -> Result:
+    # A number makes each row another.
+    drawn = enumerate(random.Random(0).choices(data.rows(), k=16384))
+    texts = [f"{row['prompt']} ({number}){row['response']}" for number, row in drawn]
+    head, *tails = options.tokenizer([prefix, *texts], verbose=False)["input_ids"]
+    rows = [{"input_ids": head + own, "labels": [IGNORED] * len(head) + own} for own in tails]
+    forest = find_prefixes([np.array(row["input_ids"]) for row in rows])
+    command = [sys.executable, "-m", "benchmarks.dealer", options.model, save(rows, options.scratch / "step.jsonl")]
+    command.append(str(len(rows)))
+    ours, theirs = duel(options, [command, on_release(options, command)], [3 * options.steps] * 2)
 
-    def slowest(owners: np.ndarray) -> float:
+    def slowest(steps: list[Step]) -> float:
+        owners = np.array(steps[0]["owners"])
         order, lengths, common = forest.grouped(owners)
         return np.bincount(owners[order], cost(lengths) - cost(common)).max()
 
-    ratio, spread = median_ratio(theirs["seconds"], ours["seconds"])
-    detail = f"{np.median(ours['seconds']):.3f} and {np.median(theirs['seconds']):.2f} s; the slowest rank has "
-    detail += f"{slowest(np.array(ours['owners'])) / slowest(np.array(theirs['owners'])):.2f}x the work"
-    return Result("Dealing 16,384 sequences to 1,024 ranks", f"padless {options.release}", ratio, "x", detail, spread)
+    ratio, spread = ratio_of_times(ours, theirs)
+    own, other = (np.mean([step["seconds"] for step in steps]) for steps in (ours, theirs))
+    detail = f"{own:.3f} and {other:.2f} s; the slowest rank has {slowest(ours) / slowest(theirs):.2f}x the work"
+    measure = f"Dealing 16,384 sequences to 1,024 ranks, {data.name} behind {name}"
+    return Result(measure, f"padless {options.release}", ratio, "x", detail, spread)
 
 
 def trees(options: Namespace) -> Iterator[Result]:
@@ -65,4 +66,6 @@ def trees(options: Namespace) -> Iterator[Result]:
     (many, many_tokens), (few, few_tokens) = (_saved_bytes(options, model, count) for count in (510, 51))
     detail = f"The tree has {many_tokens / few_tokens:.2f}x the tokens"
     yield Result("Activations of a layer, behind one prefix", "510 sequences against 51", many / few, "x", detail)
-    yield _dealing(options)
+    first_prompt = options.sets[0].rows()[0]["prompt"]
+    yield _dealing(options, "a system prompt", " ".join(first_prompt.split()[:40]) + "\n", options.sets[-1])
+    yield _dealing(options, "12 shots", worked_examples(options.sets[0].rows()[:12]), options.sets[0])
