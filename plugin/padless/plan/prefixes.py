@@ -61,7 +61,8 @@ def find_prefixes_in(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray
 
 def _spans(tokens: np.ndarray, starts: np.ndarray, span: int) -> np.ndarray:
     """A row of so many tokens from each start. They are copied as opaque items, which is faster than as rows."""
-    every = np.ndarray(len(tokens) - span + 1, f"V{span * tokens.itemsize}", tokens, strides=tokens.strides)
+    item = f"V{span * tokens.itemsize}"
+    every: np.ndarray = np.ndarray(len(tokens) - span + 1, item, tokens, strides=tokens.strides)
     return every[starts].view(tokens.dtype).reshape(len(starts), span)
 
 
