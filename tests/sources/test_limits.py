@@ -57,7 +57,7 @@ def test_the_limits_hold_where_another_library_parses_the_row(numbers, monkeypat
 
 
 def test_a_huge_parquet_row_is_refused_before_it_is_unpacked(numbers, monkeypatch):
-    monkeypatch.setattr(arrow, "_MOST_ROW_BYTES", 1000)
+    monkeypatch.setattr(arrow, "MAX_ROW_BYTES", 1000)
     monkeypatch.setattr(parquet.ParquetFile, "iter_batches", None)
     with pytest.raises(PadlessError, match="row 1: The row is over the limit"):
         loader(numbers, {"path": WRITERS["parquet"]([{"text": "3 " * 900}])}, kind="text")
