@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.turns import Turns
@@ -56,7 +56,8 @@ keys = {
     "report_to": "none",
     "disable_tqdm": True,
 }
-parts = {"processing_class": AutoTokenizer.from_pretrained(settings["model"]), "callbacks": [TakeTurns()]}
+# As the file has it. In transformers 5, `AutoTokenizer` splits some spaces before a digit in another way.
+parts = {"processing_class": PreTrainedTokenizerFast.from_pretrained(settings["model"]), "callbacks": [TakeTurns()]}
 if settings.get("has_pairs"):
     model, config, start = load(), DPOConfig(precompute_ref_log_probs=True, **keys), TURNS.now()
     trainer = OnGivenTokens(model, args=config, train_dataset=Dataset.from_list(rows), **parts)
