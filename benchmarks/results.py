@@ -1,6 +1,7 @@
 """Results, and their table and chart."""
 
 import statistics
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,9 +42,10 @@ def draw(results: Sequence[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
     shown = [result for result in reversed(results) if result.fewer_tokens]
-    figure = Figure(figsize=(8, 0.9 + 0.35 * len(shown)), layout="constrained")
+    figure = Figure(figsize=(9, 0.9 + 0.45 * len(shown)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{each.measure.removeprefix('Training, ')} against {each.against}".replace("`", "") for each in shown]
+    labels = [textwrap.fill(label, 52) for label in labels]
     errors = [[abs(edge(each.spread) - each.value) for each in shown] for edge in (min, max)]
     bars = axes.barh(labels, [each.value for each in shown], xerr=errors, color="#3b75af", ecolor="#444444")
     axes.bar_label(bars, [each.show(each.value) for each in shown], padding=4)
