@@ -38,8 +38,8 @@ test-foundry: setup .venv-core/.ready .venv-composer/.ready
 	$(BIN)/pytest $(PYTEST)
 
 test-core: .venv-core/.ready
-	.venv-core/bin/pytest $(PYTEST) tests/model tests/verify tests/loader/test_steps.py tests/loader/test_core_alone.py \
-		tests/cli tests/preference/test_pair_models.py
+	.venv-core/bin/pytest $(PYTEST) tests/model tests/verify tests/batching/test_steps.py tests/batching/test_core_alone.py \
+		tests/cli tests/objectives/test_pair_models.py
 
 test-composer: .venv-composer/.ready
 	.venv-composer/bin/pytest $(PYTEST) tests/under_composer/test_train.py

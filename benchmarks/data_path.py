@@ -15,12 +15,12 @@ import numpy as np
 import padless
 from benchmarks.results import Result, median_ratio
 from benchmarks.sets import save
-from padless.plan.dealing import cost, deal
-from padless.plan.mixing import Mix
-from padless.plan.order import EpochOrder
-from padless.plan.timeline import Position, Stage, Timeline
-from padless.plan.windows import Plan
-from padless.store.lengths import Lengths, count_lengths, write_by_length
+from padless.batching.ranks import assign_ranks, cost
+from padless.batching.timeline import Position, Stage, Timeline
+from padless.batching.windows import Plan
+from padless.data.store.lengths import LengthIndex, count_lengths, write_by_length
+from padless.order.mixing import Mix
+from padless.order.shuffle import EpochOrder
 
 _REPEATS = 3
 
@@ -85,7 +85,7 @@ def loading(options: Namespace) -> Iterator[Result]:
 def plan_for(lengths: np.ndarray, capacity: int, packs_a_step: int) -> Plan:
     histogram, order = count_lengths(lengths), io.BytesIO()
     write_by_length(lengths, histogram, order)
-    mix = Mix([Lengths(histogram, np.frombuffer(order.getbuffer(), "<i8"), lengths)], [1], 17)
+    mix = Mix([LengthIndex(histogram, np.frombuffer(order.getbuffer(), "<i8"), lengths)], [1], 17)
     packs = EpochOrder(mix, seed=17, shuffle=True, pack_tokens=capacity)
     timeline = Timeline([Stage(Position(), 0, packs_a_step)], lambda epoch: len(packs))
     return Plan(timeline, lambda _, places, epoch: packs.members(places, epoch), packs.sequences / len(packs))
@@ -103,7 +103,7 @@ def _busy(lengths: np.ndarray, capacity: int, packs_a_rank: int) -> float:
     plan, loads = plan_for(lengths, capacity, 8 * packs_a_rank), []
     for step in range(plan.timeline.epoch_size(0) // (8 * packs_a_rank)):
         own, packs = plan.step(0, step)
-        owners = deal(lengths[own], packs, 8, packs_a_rank=packs_a_rank, tokens_a_rank=packs_a_rank * capacity)
+        owners = assign_ranks(lengths[own], packs, 8, packs_a_rank=packs_a_rank, tokens_a_rank=packs_a_rank * capacity)
         loads.append(np.bincount(owners, cost(lengths[own]), 8))
     return float(np.mean(loads) / np.max(loads, axis=1).mean())
 

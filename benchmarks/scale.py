@@ -65,8 +65,8 @@ def _open_and_seek(model: str, dataset: dict[str, Any], more_steps: int) -> floa
 
 def _index(dataset: dict[str, Any]) -> float:
     from padless.config.dataset import TextConfig
-    from padless.sources.line_index import LineIndex
-    from padless.sources.locate import locate
+    from padless.data.sources.line_index import LineIndex
+    from padless.data.sources.locate import locate
 
     config, start = TextConfig.parse(dataset, "dataset"), time.perf_counter()
     LineIndex(locate(config.location), config.cache)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.config.dataset import FinetuningConfig
-from padless.sources.locate import locate
+from padless.data.sources.locate import locate
 from padless.util.templates import Template
 
 

@@ -14,8 +14,8 @@ from benchmarks.duel import Step, duel, on_release, ratio_of_times
 from benchmarks.results import Result
 from benchmarks.sets import PairSet, save, worked_examples
 from benchmarks.turns import SavedTensors
-from padless.plan.dealing import cost
-from padless.plan.prefixes import find_prefixes
+from padless.batching.prefixes import find_prefixes
+from padless.batching.ranks import cost
 from padless.util.labels import IGNORED
 
 

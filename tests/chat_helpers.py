@@ -9,8 +9,8 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from padless.config.dataset import FinetuningConfig
-from padless.examples.finetuning import FinetuningEncoder
-from padless.examples.tokenizer import Tokenizer
+from padless.data.examples.finetuning import FinetuningEncoder
+from padless.data.examples.tokenizer import Tokenizer
 
 TEMPLATES = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
 MARKER = r"<[|｜][^<>\s'\"{}]+>|<[\w/]+\|>|</?think>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
@@ -51,10 +51,10 @@ def read(template, row, **keys):
     """Each sequence's text with the text of its runs of trained tokens; and the ledger."""
     encoded, decode = encoder_for(template, **keys).encode([(1, row)], 0, "a.jsonl"), tokenizer_for(template).decode
     found = []
-    for path in (path for each in encoded.sequences() for path in each.paths()):
+    for path in (path for each in encoded.sequences() for path in each.sequences()):
         runs = itertools.groupby(zip(path.tokens.tolist(), path.mask, strict=True), lambda pair: pair[1])
         found.append((decode(path.tokens), [decode([token for token, _ in run]) for trained, run in runs if trained]))
-    return found, encoded.account.ledger
+    return found, encoded.row_log.counts
 
 
 def trained(template, row, **keys):

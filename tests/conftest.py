@@ -21,7 +21,7 @@ from hypothesis import HealthCheck, settings
 
 from helpers import LOADERS_WITH_WORKERS, ROOT, SMOLLM2, make_number_tokenizer, save_tiny_llama, write_rows
 from padless.model.runner import FlatRunner
-from padless.util.errors import forget_notices
+from padless.util.errors import forget_warnings
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -33,7 +33,7 @@ settings.load_profile("seeded")
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    forget_notices()
+    forget_warnings()
     monkeypatch.setattr(FlatRunner, "_latest", None)
     yield
     while LOADERS_WITH_WORKERS:  # Left to the garbage collector, each worker takes five seconds to stop.

@@ -131,7 +131,7 @@ def steps(specs):
 
 
 def ledger(spec):
-    return spec.dataloader.dataset.feed.prepare()[0].ledger
+    return spec.dataloader.dataset.feed.prepare()[0].counts
 
 
 def run_config(model, dataset, *, loader_name="padless_finetuning", **keys):

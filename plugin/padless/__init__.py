@@ -1,6 +1,5 @@
 """Padding-free, exactly resumable data loading. The names in `__all__` are the whole public API."""
 
-import sys
 from importlib import import_module
 from typing import Any
 
@@ -21,26 +20,20 @@ __all__ = [
 ]
 
 _MODULES = {
-    "CausalLM": "padless.composer.models",
-    "DPO": "padless.composer.preference",
-    "FlatDPO": "padless.preference.flat_models",
+    "CausalLM": "padless.integrations.composer.models",
+    "DPO": "padless.integrations.composer.preference",
+    "FlatDPO": "padless.objectives.flat_models",
     "FlatModel": "padless.model.flat_model",
-    "FlatReward": "padless.preference.flat_models",
-    "GenerationEval": "padless.composer.generation_eval",
-    "Monitor": "padless.composer.monitor",
+    "FlatReward": "padless.objectives.flat_models",
+    "GenerationEval": "padless.integrations.composer.generation_eval",
+    "Monitor": "padless.integrations.composer.monitor",
     "PadlessError": "padless.util.errors",
-    "RewardModel": "padless.composer.preference",
-    "Steps": "padless.loader.steps",
-    "build_finetuning_loader": "padless.composer.data_spec",
-    "build_preference_loader": "padless.composer.data_spec",
-    "build_text_loader": "padless.composer.data_spec",
+    "RewardModel": "padless.integrations.composer.preference",
+    "Steps": "padless.batching.steps",
+    "build_finetuning_loader": "padless.integrations.composer.data_spec",
+    "build_preference_loader": "padless.integrations.composer.data_spec",
+    "build_text_loader": "padless.integrations.composer.data_spec",
 }
-
-# Release 0.1 had public names in these modules, so imports from them are answered from here.
-errors = monitor = sys.modules[__name__]
-sys.modules.update(
-    {f"{__name__}.{name}": errors for name in ("errors", "monitor", "model.composer", "evaluation.callback")}
-)
 
 
 def __getattr__(name: str) -> Any:

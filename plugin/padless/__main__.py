@@ -14,19 +14,19 @@ class ComposerHost(Host):
 
     def train(self, config: Any) -> None:
         require("composer", "`padless train`")
-        from padless.composer.train.run import train
+        from padless.integrations.composer.train.run import train
 
         train(config).close()
 
     def evaluate(self, config: Any, checkpoint: str | None) -> dict[str, dict[str, Any]]:
         if not is_installed("composer"):
             return super().evaluate(config, checkpoint)
-        from padless.composer.evaluate import evaluate_saved_model
+        from padless.integrations.composer.evaluate import evaluate_saved_model
 
         return evaluate_saved_model(config, checkpoint, self.build_composer_model)
 
     def build_composer_model(self, keys: dict[str, Any], tokenizer: Any, fsdp: dict[str, Any] | None) -> Any:
-        from padless.composer.train.model import build_model
+        from padless.integrations.composer.train.model import build_model
 
         return build_model(keys, tokenizer, fsdp)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from padless.composer.configured import ConfiguredGenerationEval, ConfiguredMonitor
+from padless.integrations.composer.configured import ConfiguredGenerationEval, ConfiguredMonitor
 from padless_foundry.host import FoundryHost
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from llmfoundry.models.hf import ComposerHFCausalLM
 from llmfoundry.models.layers.attention import is_flash_v2_installed
 
-from padless.composer.models import FlatRowModel
+from padless.integrations.composer.models import FlatRowModel
 from padless.model.runner import Sharing
-from padless.util.errors import PadlessError, notice, suggest
+from padless.util.errors import PadlessError, suggest, warn_once
 
 
 class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
@@ -22,7 +22,7 @@ class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
             raise PadlessError(f"`model.{key}` is not a known key. {suggest(key, known)}")
         wants_flash = keys.get("use_flash_attention_2") or keys.get("attn_implementation") == "flash_attention_2"
         if wants_flash and not is_flash_v2_installed():
-            notice("flash-attn is not installed, so padded batches and generation use eager attention.")
+            warn_once("flash-attn is not installed, so padded batches and generation use eager attention.")
             keys.update(use_flash_attention_2=False, attn_implementation="eager")
         super().__init__(tokenizer, pretrained_model_name_or_path, **keys)
         self.take_flat_rows(share_prefixes)

@@ -5,7 +5,7 @@ from typing import Any
 from llmfoundry.utils.builders import build_eval_loaders
 
 from padless.cli.run_config import parse
-from padless.composer.data_spec import build_loader
+from padless.integrations.composer.data_spec import build_loader
 from padless.util.callers import caller_variables
 from padless_foundry.host import FoundryHost
 

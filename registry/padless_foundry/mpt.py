@@ -9,9 +9,9 @@ from llmfoundry.models.layers.attention import gen_slopes, is_flash_v2_installed
 from llmfoundry.models.mpt import ComposerMPTCausalLM
 from torch import Tensor, nn
 
-from padless.composer.models import FlatRowModel
+from padless.integrations.composer.models import FlatRowModel
 from padless.model.attention.attend import TreeHandle, attend
-from padless.model.attention.rules import Rules
+from padless.model.attention.options import AttentionOptions
 from padless.model.backbone import Backbone
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch
@@ -35,7 +35,7 @@ def _attention(
         return stock(query, key, value, **given)
     heads, window = given["n_heads"], given["sliding_window_size"]
     size = query.shape[-1] // heads
-    rules = Rules(
+    rules = AttentionOptions(
         scale=given["softmax_scale"] or size**-0.5,
         dropout=given["dropout_p"] if given["training"] else 0.0,
         window=None if window == -1 else window + 1,  # MPT counts the keys before a query's own.

@@ -5,8 +5,8 @@ from typing import Any
 from transformers import AutoModelForSequenceClassification
 
 from padless.cli.model import with_adapter
-from padless.composer.preference import PairModel
 from padless.config.model import DPOKeys, ModelKeys
+from padless.integrations.composer.preference import PairModel
 from padless.model.patching import patched_attributes
 from padless.model.runner import Sharing
 from padless_foundry.causal_lm import PadlessCausalLM

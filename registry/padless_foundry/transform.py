@@ -5,7 +5,7 @@ from typing import Any
 
 def transform(config: dict[str, Any]) -> dict[str, Any]:
     if "padless_" in repr([config.get(key) for key in ("model", "train_loader", "eval_loader", "eval_loaders")]):
-        from padless.composer.preflight import check_and_complete_loaders
+        from padless.integrations.composer.preflight import check_and_complete_loaders
         from padless_foundry.host import FoundryHost
 
         check_and_complete_loaders(config, FoundryHost())

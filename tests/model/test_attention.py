@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from padless import FlatModel
-from padless.batches.tree import Tree
+from padless.batching.tree import Tree
 from padless.model.attention import varlen
 from padless.model.attention.attend import TreeHandle, attend
 from padless.model.attention.by_node import ByNode, FusedOnCpu, MemoryEfficient
+from padless.model.attention.options import AttentionOptions
 from padless.model.attention.reference import kernel_error
-from padless.model.attention.rules import Rules
 from padless.model.attention.varlen import FlashAttn, TorchFlash
 from padless.verify.kernels import check_kernels
 from tiny_models import ARCHITECTURES, RELATED, flat_batch, gradient, loss_alone, with_reference
@@ -102,7 +102,7 @@ def stand_in_for_flash_attn():
 )
 def test_a_kernel_gives_the_output_and_gradients_of_each_sequence_alone(kernel, tree, reach, extras, sinks):
     extra = {"softcap": 1.5, "slopes": torch.tensor([0.5, 0.3, 0.2, 0.1])}
-    rules = Rules(0.4, **reach, **(extra if extras and type(kernel) is not TorchFlash else {}))
+    rules = AttentionOptions(0.4, **reach, **(extra if extras and type(kernel) is not TorchFlash else {}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(varlen, "aten", stand_in_for_torchs_operators())
         patch.setattr(varlen, "flash_attn_interface", stand_in_for_flash_attn)
@@ -115,11 +115,13 @@ def test_a_kernel_gives_the_output_and_gradients_of_each_sequence_alone(kernel, 
 def test_the_backward_pass_draws_the_dropout_of_the_forward_pass():
     def attention(*tensors):
         torch.manual_seed(0)
-        return attend(*tensors, TreeHandle(Tree([5, 7], [0, 3])), Rules(0.4, dropout=0.3))
+        return attend(*tensors, TreeHandle(Tree([5, 7], [0, 3])), AttentionOptions(0.4, dropout=0.3))
 
     tensors = [torch.randn(9, heads, 8, dtype=torch.float64, requires_grad=True) for heads in (2, 1, 1)]
     assert torch.autograd.gradcheck(attention, tensors)
-    assert not torch.allclose(attention(*tensors), attend(*tensors, TreeHandle(Tree([5, 7], [0, 3])), Rules(0.4)))
+    assert not torch.allclose(
+        attention(*tensors), attend(*tensors, TreeHandle(Tree([5, 7], [0, 3])), AttentionOptions(0.4))
+    )
 
 
 class Operators(TorchDispatchMode):
@@ -151,7 +153,7 @@ def run_on_meta(kernel, tree, rules):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("tree", [Tree([70, 1, 200]), SHARED])
 def test_the_calls_to_torchs_flash_kernel_fit_its_schema(tree, dropout):
-    operators = run_on_meta(TorchFlash(), tree, Rules(0.1, dropout, window=17))
+    operators = run_on_meta(TorchFlash(), tree, AttentionOptions(0.1, dropout, window=17))
     ((_, options),) = operators.of(aten._flash_attention_backward)
     assert options == {"scale": 0.1, "window_size_left": 16, "window_size_right": 0}
     sums = {total.dtype for (total, *_), _ in operators.of(aten.index_add_)}
@@ -159,7 +161,7 @@ def test_the_calls_to_torchs_flash_kernel_fit_its_schema(tree, dropout):
 
 
 def test_the_calls_to_the_memory_efficient_kernel_fit_its_schema():
-    operators = run_on_meta(MemoryEfficient(), SHARED, Rules(0.1))
+    operators = run_on_meta(MemoryEfficient(), SHARED, AttentionOptions(0.1))
     assert len(operators.of(aten._scaled_dot_product_efficient_attention_backward)) == len(SHARED.nodes) == 5
 
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from padless import FlatModel, PadlessError
-from padless.batches.tree import Tree
+from padless.batching.tree import Tree
 from padless.model.attention.attend import TreeHandle
 from padless.model.hugging_face import attention
 from padless.model.loss import LogitRules, chunked_loss
@@ -299,7 +299,7 @@ def test_a_sequence_beyond_learned_positions_is_refused():
 
 @pytest.mark.parametrize(
     ("module", "absent"),
-    [("padless.model.flat_model", "composer llmfoundry pydantic xxhash"), ("padless.plan.order", "torch pydantic")],
+    [("padless.model.flat_model", "composer llmfoundry pydantic xxhash"), ("padless.order.shuffle", "torch pydantic")],
 )
 def test_the_lower_layers_import_without_the_hosts(module, absent):
     code = f"import sys; sys.modules.update(dict.fromkeys({absent.split()})); import {module}"

@@ -7,7 +7,7 @@ from composer.utils import ObjectStoreTransientError, S3ObjectStore
 
 import padless
 from helpers import loader, pairs, sequences, write_rows
-from padless.composer import object_stores
+from padless.integrations.composer import object_stores
 from tiny_models import tiny_model
 
 

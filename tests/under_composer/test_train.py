@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from architectures import build
 from helpers import ROOT, ask, command, pairs, read_rows, run_config, save_yaml, write_rows
 from padless.__main__ import main
-from padless.composer.train import run
+from padless.integrations.composer.train import run
 from padless.util.extensions import is_installed
 from runs import launch_plain, train_plain
 

@@ -188,7 +188,7 @@ def test_fsdp1_with_auto_microbatching_survives_an_overflow_on_one_rank_at_step_
 WAITING = """
 import datetime, sys, time
 from torch import distributed
-from padless.loader.distributed import all_finish_together
+from padless.batching.distributed import all_finish_together
 
 distributed.init_process_group("gloo")
 distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))

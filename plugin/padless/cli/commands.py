@@ -8,8 +8,8 @@ from padless.cli.host import Host
 from padless.cli.saved_runs import run_folder, with_history
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import ScoringKeys
+from padless.data.examples.encoded import TOKEN_ENTRIES
 from padless.evaluation.predictions import score_file
-from padless.examples.encoded import TOKEN_ENTRIES
 from padless.feeds.feed import Feed
 from padless.reports import plots, printing, provenance
 from padless.reports.architecture import architecture_warnings
@@ -46,7 +46,7 @@ def prepare(options: Namespace, host: Host) -> Outcome:
     for role in config.roles(options.loader):
         feed = config.open(role, options.world_size, may_download=True).feed
         for source, store in zip(feed.source_names, feed.prepare(), strict=True):
-            counts = {"examples": store.ledger["examples"], "tokens": {key: store.ledger[key] for key in TOKEN_ENTRIES}}
+            counts = {"examples": store.counts["examples"], "tokens": {key: store.counts[key] for key in TOKEN_ENTRIES}}
             stores.append({"loader": role, "source": source, "store": str(store.folder), **counts})
     line = "{loader}, {source}: {0}, {tokens[read]:,} tokens read, in {store}"
     return {"stores": stores}, (line.format(counted(each["examples"], "example"), **each) for each in stores)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import distributed
 
+from padless.batching.distributed import rank_and_world_size
 from padless.cli.model import load_model
 from padless.cli.run_config import evaluation_keys, model_keys_for, training_keys
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import WHERE, EvaluationKeys
 from padless.config.model import parse_model
 from padless.evaluation.sets import Evaluation, Subject
-from padless.loader.distributed import rank_and_world_size
 from padless.model.flat_model import FlatModel
 from padless.util.disk import atomic_write
 from padless.util.errors import PadlessError

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from padless.config.model import ModelKeys
-from padless.util.errors import PadlessError, notice, suggest
+from padless.util.errors import PadlessError, suggest, warn_once
 from padless.util.extensions import is_installed, require
 
 
@@ -66,7 +66,7 @@ def with_adapter(model: Any, keys: ModelKeys) -> Any:
 def _attention(keys: ModelKeys) -> str | None:
     name = "flash_attention_2" if keys.use_flash_attention_2 else keys.attn_implementation or "eager"
     if name == "flash_attention_2" and not is_installed("flash_attn"):
-        notice("flash-attn is not installed, so padded batches and generation use eager attention.")
+        warn_once("flash-attn is not installed, so padded batches and generation use eager attention.")
         return "eager"
     return name
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from padless.cli.host import Host
 from padless.config.loader import KINDS, LoaderConfig, parse_loader, with_listed_sources
-from padless.sources.locate import FILE_BUILDERS
+from padless.data.sources.locate import FILE_BUILDERS
 from padless.util.errors import PadlessError
 
 LOADERS = {f"padless_{name}": kind for name, kind in KINDS.items()}

@@ -13,16 +13,16 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from padless.batching.timeline import Position
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.keys import as_dict
+from padless.data.sources.downloads import local_copy, names_in
+from padless.data.sources.versions import is_address
 from padless.feeds.feed import Feed
-from padless.plan.order import ORDER_VERSION
-from padless.plan.timeline import Position
+from padless.order.shuffle import ORDER_VERSION
 from padless.reports import loss_files
 from padless.reports.run import Run
-from padless.sources.downloads import local_copy, names_in
-from padless.sources.versions import is_address
-from padless.util.errors import PadlessError, notice
+from padless.util.errors import PadlessError, warn_once
 
 _STATE_KEY = "padless_state_version"
 
@@ -96,13 +96,13 @@ def _found(feed: Feed, folder: str | None, has_trained: bool) -> SavedRun | None
     for saved in (each for each in runs if not each.changes(feed)):
         history = feed.course.read_history(saved.fingerprint)
         if history.stages[1:] or history.skipped:
-            notice(f"This follows the history in {saved.name}.")
+            warn_once(f"This follows the history in {saved.name}.")
         return saved
     fresh = "This is the order of a fresh start"
     if runs:
-        notice(f"{fresh}, and not that of {runs[0].name}. Since then, {runs[0].changes(feed)[0]}.")
+        warn_once(f"{fresh}, and not that of {runs[0].name}. Since then, {runs[0].changes(feed)[0]}.")
     elif may_change or any(each.time.unit == "dur" for each in feed.config.stages):
-        notice(f"{fresh}. For a run that was resumed with other settings, name its --checkpoint.")
+        warn_once(f"{fresh}. For a run that was resumed with other settings, name its --checkpoint.")
     return None
 
 

@@ -11,11 +11,11 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from padless.batching.ranks import count_data_ranks
 from padless.cli.host import Host
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
 from padless.config.times import parse_duration
 from padless.feeds.opening import open_feed
-from padless.plan.dealing import count_data_ranks
 from padless.reports.run import Run
 from padless.util.errors import PadlessError, suggest
 

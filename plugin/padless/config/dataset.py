@@ -13,7 +13,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from padless.config.keys import Keys
 from padless.config.options import Location, ReadOptions
 from padless.config.times import Time, parse_time
-from padless.util.errors import notice
+from padless.util.errors import warn_once
 
 D = TypeVar("D", bound="DatasetConfig")
 
@@ -211,7 +211,7 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
             )
         if not self.is_streamed:
             for key in self.given(*StreamingKeys.model_fields):
-                notice(f"`{key}` has no effect without `remote`, `local` or `streams`.")
+                warn_once(f"`{key}` has no effect without `remote`, `local` or `streams`.")
         return self
 
 

@@ -11,7 +11,7 @@ from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, P
 from padless.config.keys import Keys, as_dict
 from padless.config.options import CollatorOptions
 from padless.config.stock import translate_stock_keys
-from padless.util.errors import PadlessError, notice, suggest
+from padless.util.errors import PadlessError, suggest, warn_once
 
 KINDS: dict[str, type[DatasetConfig]] = {
     "finetuning": FinetuningConfig,
@@ -116,7 +116,7 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
             [Source(each.keys, each.dataset.for_evaluation()) for each in sources],
         )
         for key in dataset.given("stages", "skip_steps"):
-            notice(f"`{key}` has no effect in evaluation.")
+            warn_once(f"`{key}` has no effect in evaluation.")
     stages = [] if keys.evaluation else _parse_stages(dataset, sources, f"{where}.dataset.stages")
     only_source = Source(SourceKeys.parse({"name": "data"}, where), dataset)
     config = LoaderConfig(keys, dataset, sources or [only_source], stages)
@@ -126,7 +126,7 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
         each.given("proportion", "repeat", "choose") for each in streams.values()
     )
     if dataset.given("shuffle_seed") and not (dataset.shuffle or samples_streams or config.collator.mlm_probability):
-        notice("`shuffle_seed` has no effect without `shuffle: true`.")
+        warn_once("`shuffle_seed` has no effect without `shuffle: true`.")
     if config.has_pairs and keys.collator != "padding_free":
         raise PadlessError(f"In `{where}`: pairs are trained on flat rows only. Remove `collator`.")
     if config.is_padded and dataset.packing:
@@ -140,7 +140,7 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
     if keys.evaluation and any(source.keys.weight or source.keys.repeat for source in config.sources):
         raise PadlessError(f"In `{where}`: evaluation scores each row once, so remove `weight` and `repeat`.")
     if keys.evaluation and any(stream.given("proportion", "repeat") for stream in streams.values()):
-        notice("Evaluation scores no row twice, so a stream's `proportion` or `repeat` can only leave rows out.")
+        warn_once("Evaluation scores no row twice, so a stream's `proportion` or `repeat` can only leave rows out.")
     return config
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from padless.util.errors import PadlessError, notice
+from padless.util.errors import PadlessError, warn_once
 
 NO_EFFECT = {"pad_to_longest", "allow_pad_trimming", "max_leftover_bins_to_keep", "auto_packing_replication"}
 
@@ -37,5 +37,5 @@ def translate_stock_keys(dataset: dict[str, Any], where: str) -> dict[str, Any]:
         raise PadlessError(f"`{where}.packing_ratio` cannot be {ratio!r}. Replace it with `packing: true`.")
     if dataset.get("packing") is False:
         raise PadlessError(f"`{where}` has both `packing_ratio` and `packing: false`. Remove one of the two.")
-    notice(f"`packing_ratio: {ratio}` is read as `packing: true`, which fills every pack and needs no ratio.")
+    warn_once(f"`packing_ratio: {ratio}` is read as `packing: true`, which fills every pack and needs no ratio.")
     return {**dataset, "packing": True}

@@ -10,7 +10,7 @@ from padless.config.evaluation import WHERE, EvaluationKeys
 from padless.evaluation.questions import Question
 from padless.model.hugging_face.caches import protect_cache_from_fsdp
 from padless.model.patching import patched_attributes
-from padless.util.errors import PadlessError, notice, suggest
+from padless.util.errors import PadlessError, suggest, warn_once
 
 # Options that padding and neighbours cannot affect.
 _SAFE_IN_BATCHES = {
@@ -42,7 +42,7 @@ def check_options(keys: EvaluationKeys) -> None:
 def batch_size_for(keys: EvaluationKeys) -> int:
     unsafe = sorted(name for name, value in keys.generation_kwargs.items() if value and name not in _SAFE_IN_BATCHES)
     if unsafe and keys.batch_size > 1:
-        notice(f"With `{unsafe[0]}`, a batch would change the answers, so they are generated one at a time.")
+        warn_once(f"With `{unsafe[0]}`, a batch would change the answers, so they are generated one at a time.")
     return 1 if unsafe else keys.batch_size
 
 

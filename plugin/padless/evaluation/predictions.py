@@ -7,9 +7,9 @@ from typing import Any
 
 from padless.config.evaluation import ScoringKeys
 from padless.config.options import ReadOptions
+from padless.data.sources.files import DataFile
+from padless.data.sources.rows import Fields
 from padless.evaluation.metrics import Line, score_text, summarise, summarise_groups, text_metrics
-from padless.sources.files import DataFile
-from padless.sources.rows import Fields
 from padless.util.errors import BadRow, PadlessError
 from padless.util.templates import field_of, text_of
 

@@ -5,17 +5,17 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from padless.config.evaluation import SetConfig
-from padless.examples.chats.reading import CHAT_FIELDS
-from padless.examples.chats.turns import Conversation
-from padless.examples.chats.writer import MarkedText
-from padless.examples.encoded import Account
-from padless.examples.finetuning import Draft, FinetuningEncoder, shorten_field
-from padless.examples.schemas import Pair
-from padless.examples.tokenizer import Tokenizer, check_text
-from padless.sources.locate import locate
-from padless.sources.rows import Fields
-from padless.sources.streams import StreamRows
-from padless.util.errors import BadRow, PadlessError, notice
+from padless.data.examples.chats.reading import CHAT_FIELDS
+from padless.data.examples.chats.turns import Conversation
+from padless.data.examples.chats.writer import MarkedText
+from padless.data.examples.encoded import RowLog
+from padless.data.examples.finetuning import Draft, FinetuningEncoder, shorten_field
+from padless.data.examples.schemas import Pair
+from padless.data.examples.tokenizer import Tokenizer, check_text
+from padless.data.sources.locate import locate
+from padless.data.sources.rows import Fields
+from padless.data.sources.streams import StreamRows
+from padless.util.errors import BadRow, PadlessError, warn_once
 from padless.util.templates import as_written, field_of
 
 _CONTENT_FIELDS = (*CHAT_FIELDS, "prompt", "response", "completion")
@@ -44,7 +44,7 @@ class QuestionReader:
             )
 
     def read(self) -> list[Question]:
-        config, account, questions = self._config, Account(), []
+        config, row_log, questions = self._config, RowLog(), []
         inputs = (
             StreamRows(config.stream_keys().values(), config.cache).inputs
             if config.is_streamed
@@ -55,16 +55,16 @@ class QuestionReader:
                 try:
                     if isinstance(fields, BadRow):
                         raise fields
-                    if (selected := self._encoder.selected(copy.deepcopy(fields), account)) is None:
+                    if (selected := self._encoder.selected(copy.deepcopy(fields), row_log)) is None:
                         continue
                     question = self._fitted(selected)
                     questions.append(question._replace(file=source.name, row=row, metadata=self._metadata(fields)))
                 except BadRow as fault:
-                    self._encoder.refuse(fault, row, file, source.name, account)
-        if account.notes:
-            first = account.notes[0]
-            notice(
-                f"The set `{config.name}` skips {len(account.notes)} bad rows. Row {first['row']}: {first['reason']}"
+                    self._encoder.refuse(fault, row, file, source.name, row_log)
+        if row_log.notes:
+            first = row_log.notes[0]
+            warn_once(
+                f"The set `{config.name}` skips {len(row_log.notes)} bad rows. Row {first['row']}: {first['reason']}"
             )
         if not questions:
             raise PadlessError(f"There are no rows to evaluate in {inputs[0].name}.")

@@ -10,16 +10,16 @@ import torch
 from torch import distributed
 from tqdm import tqdm
 
-from padless.batches.collators import collator_factory
+from padless.batching.collators import collator_factory
+from padless.batching.distributed import all_finish_together, has_peers, rank_and_world_size
 from padless.config.evaluation import EvaluationKeys, SetConfig, parse_sets
 from padless.config.options import CollatorOptions
+from padless.data.examples.encoded import Example
+from padless.data.examples.tokenizer import Tokenizer
 from padless.evaluation.generation import Generator, batch_size_for, check_options
 from padless.evaluation.metrics import score_text, summarise, summarise_groups, text_metrics
 from padless.evaluation.predictions import as_json_lines
 from padless.evaluation.questions import Question, QuestionReader
-from padless.examples.encoded import Seq
-from padless.examples.tokenizer import Tokenizer
-from padless.loader.distributed import all_finish_together, has_peers, rank_and_world_size
 from padless.model.device import to_device
 from padless.model.patching import patched_attributes
 from padless.model.sequence_losses import sequence_losses
@@ -108,7 +108,7 @@ class Evaluation:
             context = len(question.prompt_tokens)
             limit = config.max_seq_len + (0 if config.decoder_only_format else context)
             tokens = np.array(question.prompt_tokens + question.response_tokens)[:limit]
-            sequences.append(Seq(tokens, np.arange(len(tokens)) >= context))
+            sequences.append(Example(tokens, np.arange(len(tokens)) >= context))
         name = "padding_free" if subject.takes_flat_rows else "padded"
         options = CollatorOptions(name=name, is_encoder_decoder=not config.decoder_only_format)
         batch, targets = collator_factory(name)(options, self._tokenizer)(sequences, 0)

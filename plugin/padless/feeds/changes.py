@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from padless.batching.history import History, Share, SourceRecord
 from padless.feeds.past_sources import match
-from padless.plan.history import History, Share, SourceRecord
 from padless.util.errors import counted
 
 _DIGESTS = ("data", "tokenizer", "templates and options", "shuffle of the installed numpy and Streaming")

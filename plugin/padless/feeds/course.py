@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from padless.batching.history import History
+from padless.batching.timeline import Position, Stage, Timeline
 from padless.config.loader import LoaderConfig
 from padless.config.times import Time
-from padless.plan.history import History
-from padless.plan.timeline import Position, Stage, Timeline
-from padless.util.errors import PadlessError, notice
+from padless.util.errors import PadlessError, warn_once
 
 HISTORY, BATCH_SIZE = "history", "global batch size"  # Keys of a saved fingerprint.
 
@@ -103,7 +103,7 @@ class Course:
         position = self.timeline.normalised(self.resumed_at)
         done, wanted = self.timeline.steps_before(position), set(self._config.skip_steps)
         if late := sorted(each for each in wanted if each <= done and each not in self._past.skipped):
-            notice(f"`skip_steps` names step {late[0]}, which is already trained. Resume from before it to skip it.")
+            warn_once(f"`skip_steps` names step {late[0]}, which is already trained. Resume from before it to skip it.")
         self._update(skipped=sorted({*self._past.skipped, *(each for each in wanted if each > done)}))
         self._go_on(position)
 

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from padless.batching.splitting import Load
+from padless.batching.timeline import Position, Timeline
+from padless.batching.windows import Window
 from padless.config.loader import LoaderConfig
-from padless.examples.encoded import Seq
-from padless.examples.tokenizer import Tokenizer
+from padless.data.examples.encoded import Example
+from padless.data.examples.tokenizer import Tokenizer
+from padless.data.sources.rows import Input
+from padless.data.store.catalogue import Catalogue
+from padless.data.store.reader import Store
 from padless.feeds.changes import change, setting_changes
 from padless.feeds.course import BATCH_SIZE, HISTORY, Course
-from padless.plan.splitting import Load
-from padless.plan.timeline import Position, Timeline
-from padless.plan.windows import Window
-from padless.sources.rows import Input
-from padless.store.catalogue import Catalogue
-from padless.store.reader import Store
 from padless.util.disk import digest
-from padless.util.errors import counted, notice
+from padless.util.errors import counted, warn_once
 
 REFERENCE = "reference"  # Beside a saved fingerprint: the weights that a preference loss is measured against.
 
@@ -28,11 +28,11 @@ REFERENCE = "reference"  # Beside a saved fingerprint: the weights that a prefer
 class RankSequences(NamedTuple):
     """One rank's part of a step."""
 
-    sequences: list[Seq]
+    sequences: list[Example]
     sources: list[int]
     peers: list[Load] | None = None  # What each rank has, if that is known without asking.
     step_targets: int | None = None  # Of all ranks, likewise.
-    ledger: Counter[str] | None = None  # Of rows that were tokenised only now, or of a skipped step.
+    counts: Counter[str] | None = None  # Of rows that were tokenised only now, or of a skipped step.
     origins: np.ndarray | None = None  # For each sequence, a record with its `file` in the source, `row` and `start`.
 
 
@@ -44,7 +44,7 @@ class Item(NamedTuple):
     row: int
     start: int
     offset: int  # In the input, if that is an array of tokens.
-    sequence: Seq
+    sequence: Example
     pack: int = 0
 
 
@@ -102,12 +102,12 @@ class Feed(ABC):
     def for_rank(self, epoch: int, step: int, rank: int, world_size: int) -> RankSequences:
         if (epoch, step) not in self.timeline.skipped:
             return self._for_rank(epoch, step, rank, world_size)
-        ledger = Counter[str]() if rank else self.left_out(Position(epoch, step))
+        counts = Counter[str]() if rank else self.left_out(Position(epoch, step))
         if not rank:
             number = self.timeline.steps_before(Position(epoch, step)) + 1
-            lost = f"{counted(ledger['skipped_sequences'], 'sequence')} of {ledger['skipped_tokens']:,} tokens"
-            notice(f"Step {number} is skipped, which leaves out {lost}.")
-        return RankSequences([], [], [Load([], [])] * world_size, 0, ledger)
+            lost = f"{counted(counts['skipped_sequences'], 'sequence')} of {counts['skipped_tokens']:,} tokens"
+            warn_once(f"Step {number} is skipped, which leaves out {lost}.")
+        return RankSequences([], [], [Load([], [])] * world_size, 0, counts)
 
     def left_out(self, skipped: Position) -> Counter[str]:
         lengths = self._lengths_of_step(skipped)

@@ -11,23 +11,23 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from padless.batching.timeline import Position, Stage
+from padless.batching.windows import Plan, Window
 from padless.config.loader import LoaderConfig
-from padless.examples.encoded import RECORD, Account
-from padless.examples.kinds import encoder_for
-from padless.examples.tokenizer import Tokenizer
+from padless.data.examples.encoded import RECORD, RowLog
+from padless.data.examples.kinds import encoder_for
+from padless.data.examples.tokenizer import Tokenizer
+from padless.data.sources.mds import is_same_content
+from padless.data.sources.rows import Input, Row
+from padless.data.store.prepare import Preparation
+from padless.data.store.reader import Store
 from padless.feeds.changes import change
 from padless.feeds.course import Course
 from padless.feeds.feed import Changes, Feed, Item, RankSequences, Rows
 from padless.feeds.unread_keys import notice_unread_keys
-from padless.plan.order import shuffled
-from padless.plan.timeline import Position, Stage
-from padless.plan.windows import Plan, Window
-from padless.sources.mds import is_same_content
-from padless.sources.rows import Input, Row
-from padless.store.prepare import Preparation
-from padless.store.reader import Store
+from padless.order.shuffle import shuffled
 from padless.util.disk import digest, remembered
-from padless.util.errors import PadlessError, counted, notice
+from padless.util.errors import PadlessError, counted, warn_once
 from padless.util.ranges import bounds_of, expand
 
 _WINDOW_PLACES = 1 << 14
@@ -119,19 +119,19 @@ class LazyFeed(Feed):
         self._reader.use_cache(
             dataset.cache, dataset.cache_limit, "evaluation" if self.config.keys.evaluation else "training"
         )
-        account = Account()
+        row_log = RowLog()
         places = np.arange(min(_ROWS_TO_TRY, len(self._order)))
-        first = next(filter(None, (self._read(places[at : at + 1], 0, account) for at in range(len(places)))), [])
+        first = next(filter(None, (self._read(places[at : at + 1], 0, row_log) for at in range(len(places)))), [])
         tokens, size = sum(len(item.sequence.tokens) for item in first), self.global_batch_size
         if dataset.is_streamed and not dataset.packing and len(first) > 1 and tokens > dataset.max_seq_len:
-            notice(
+            warn_once(
                 f"A row of {first[0].input.name} has {tokens:,} tokens, which are all trained. A step of such rows has "
                 f"{size * tokens:,}, where Foundry cuts each to `max_seq_len` and has {size * dataset.max_seq_len:,}. "
                 "Set `packing: true` for steps of that size."
             )
-        left_out = account.ledger["rows_of_other_side"] + account.ledger["filtered_rows"]
-        if not first and (account.notes or not left_out or len(places) == len(self._order)):
-            cause = f" One was {account.notes[0]['fate']}: {account.notes[0]['reason']}." if account.notes else ""
+        left_out = row_log.counts["rows_of_other_side"] + row_log.counts["filtered_rows"]
+        if not first and (row_log.notes or not left_out or len(places) == len(self._order)):
+            cause = f" One was {row_log.notes[0]['fate']}: {row_log.notes[0]['reason']}." if row_log.notes else ""
             tried = f"{counted(len(places), 'row')} of {self._files[0][1].name}"
             raise PadlessError(f"There is nothing to train on in the first {tried}.{cause}")
 
@@ -154,7 +154,7 @@ class LazyFeed(Feed):
         places = np.concatenate([np.empty(0, np.int64), *(self._own_places(each, rank, world_size) for each in steps)])
         return self._row_numbers(places, epoch)
 
-    def _encode(self, numbers: np.ndarray, account: Account) -> list[list[Item]]:
+    def _encode(self, numbers: np.ndarray, row_log: RowLog) -> list[list[Item]]:
         """The sequences of each row."""
         rows = self._reader.fetch(numbers)
         found: dict[tuple[int, int], list[Item]] = {(file, row[0]): [] for file, row in rows}
@@ -162,22 +162,22 @@ class LazyFeed(Feed):
         for file, own in itertools.groupby(distinct, itemgetter(0)):
             source, where = self._files[file]
             encoded = self._encoder.encode([row for _, row in own], file, where.name)
-            account.add(encoded.account)
+            row_log.add(encoded.row_log)
             for (row, start), sequence in zip(
                 encoded.records[["row", "start"]].tolist(), encoded.sequences(), strict=True
             ):
                 found[file, row].append(Item(source, where, row, start, 0, sequence))
         return [found[file, row[0]] for file, row in rows]
 
-    def _read(self, places: np.ndarray, epoch: int, account: Account) -> list[Item]:
-        rows = self._encode(self._row_numbers(places, epoch), account)
+    def _read(self, places: np.ndarray, epoch: int, row_log: RowLog) -> list[Item]:
+        rows = self._encode(self._row_numbers(places, epoch), row_log)
         return [item._replace(pack=place) for place, row in zip(places.tolist(), rows, strict=True) for item in row]
 
     def _for_rank(self, epoch: int, step: int, rank: int, world_size: int) -> RankSequences:
-        account = Account()
-        items = self._read(self._own_places(Position(epoch, step), rank, world_size), epoch, account)
+        row_log = RowLog()
+        items = self._read(self._own_places(Position(epoch, step), rank, world_size), epoch, row_log)
         self._reader.expect(partial(self._upcoming, epoch, step, rank, world_size))
-        ledger: Counter[str] | None = None if self.config.dataset.packing else account.ledger
+        counts: Counter[str] | None = None if self.config.dataset.packing else row_log.counts
         origins = np.zeros(len(items), RECORD)
         for name, values in (
             ("file", [self._file_numbers[item.source, item.input.name] for item in items]),
@@ -186,7 +186,7 @@ class LazyFeed(Feed):
         ):
             origins[name] = values
         sequences, sources = [item.sequence for item in items], [item.source for item in items]
-        return RankSequences(sequences, sources, ledger=ledger, origins=origins)
+        return RankSequences(sequences, sources, counts=counts, origins=origins)
 
     @cached_property
     def _file_numbers(self) -> dict[tuple[int, str], int]:
@@ -197,11 +197,11 @@ class LazyFeed(Feed):
         lengths = []
         for place in self.timeline.places(position):
             with contextlib.suppress(PadlessError):
-                lengths += [len(item.sequence.tokens) for item in self._read(place[None], position.epoch, Account())]
+                lengths += [len(item.sequence.tokens) for item in self._read(place[None], position.epoch, RowLog())]
         return lengths
 
     def items(self, epoch: int, step: int) -> list[Item]:
-        return self._read(self.timeline.stretch(Position(epoch, step), 1).places, epoch, Account())
+        return self._read(self.timeline.stretch(Position(epoch, step), 1).places, epoch, RowLog())
 
     def find(self, wanted: Sequence[Rows], epoch: int) -> Iterator[tuple[int, Item]]:
         runs = [self._reader.numbers_of(self._files.index((s, file)), first, last) for s, file, first, last in wanted]
@@ -209,12 +209,12 @@ class LazyFeed(Feed):
         if not len(numbers):
             return
         for _, step, edges, places in self.timeline.stretches(Position(epoch, 0), _WINDOW_PLACES):
-            for item in self._read(places[np.isin(self._order.at(places, epoch), numbers)], epoch, Account()):
+            for item in self._read(places[np.isin(self._order.at(places, epoch), numbers)], epoch, RowLog()):
                 yield step + int(np.searchsorted(edges, item.pack, side="right")) - 1, item
 
     def scan(self) -> Iterator[list[Item]]:
         for first in range(0, len(self._reader), 1024):
-            rows = self._encode(np.arange(first, min(first + 1024, len(self._reader))), Account())
+            rows = self._encode(np.arange(first, min(first + 1024, len(self._reader))), RowLog())
             yield list(itertools.chain(*rows))
 
     @cached_property

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from padless.batching.history import History, Share, SourceRecord
+from padless.batching.timeline import Position, Stage
+from padless.batching.windows import Plan
 from padless.config.loader import LoaderConfig
 from padless.config.times import Time
-from padless.examples.tokenizer import Tokenizer
+from padless.data.examples.tokenizer import Tokenizer
+from padless.data.store.catalogue import Catalogue
+from padless.data.store.reader import Store
 from padless.feeds import past_sources
 from padless.feeds.changes import mix_changes
 from padless.feeds.course import Course
 from padless.feeds.token_clock import TokenClock, mean_of_a_place
-from padless.plan.blending import Blender, OrderSettings
-from padless.plan.history import History, Share, SourceRecord
-from padless.plan.mixing import passes_for_weights
-from padless.plan.timeline import Position, Stage
-from padless.plan.windows import Plan
-from padless.store.catalogue import Catalogue
-from padless.store.reader import Store
-from padless.util.errors import PadlessError, notice
+from padless.order.blending import Blender, OrderSettings
+from padless.order.mixing import passes_for_weights
+from padless.util.errors import PadlessError, warn_once
 
 
 class MixCourse(Course):
@@ -74,7 +74,9 @@ class MixCourse(Course):
         self._reads_the_past = True
         self._update()
         for record in (record for record, slot in zip(self._whole.sources, self.slots, strict=True) if slot is None):
-            notice(f"The earlier data of `{record.name}` is neither in its files nor in the cache, so it is left out.")
+            warn_once(
+                f"The earlier data of `{record.name}` is neither in its files nor in the cache, so it is left out."
+            )
 
     def _reopen(self, record: SourceRecord) -> Store | None:
         if record.digest not in self._reopened:
@@ -146,7 +148,9 @@ class MixCourse(Course):
                 record.name for record, each in zip(past.sources, past.blends[-1].shares, strict=False) if each.passes
             }
             for record in (each for each in sources[len(past.sources) :] if each.name in active):
-                notice(f"The data of `{record.name}` has changed since the checkpoint, so that source starts afresh.")
+                warn_once(
+                    f"The data of `{record.name}` has changed since the checkpoint, so that source starts afresh."
+                )
             wanted = [Share(passes=0) if slot is None else self.shares[slot] for slot in slots]
             blend = self._blender(self._whole).following(past.blends, position.epoch, place, wanted)
             self._add_stage(position, tokens, blends=[*past.blends, blend])
@@ -157,7 +161,7 @@ class MixCourse(Course):
         in_force = self.history(position).blends[-1].planned
         if has_new_mix and in_force:
             at = self._schedule[in_force - 1]["at"]
-            notice(f"The stage at {at} has begun, so its weights hold, and not those of `sources`.")
+            warn_once(f"The stage at {at} has begun, so its weights hold, and not those of `sources`.")
 
     def _plan_ahead(self, done: int, begun: set[str]) -> None:
         """A stage whose time has passed begins now. So does one that had `begun` under another `max_duration`."""
@@ -169,7 +173,7 @@ class MixCourse(Course):
                 return
             steps = self._clock.steps_until(int(time.amount)) if time.unit == "tok" else int(time.amount)
             if latest > max(steps, done):
-                notice(f"The stage at {stages[number].at} comes before the one above it, which so gets no step.")
+                warn_once(f"The stage at {stages[number].at} comes before the one above it, which so gets no step.")
             latest = max(steps, latest)
             position, blends = self.timeline.position(latest), self._whole.blends
             weights = [stages[number].weights[names[slot]] if slot in names else 0 for slot in self.slots]

@@ -3,14 +3,14 @@
 from typing import Any
 
 from padless.config.loader import LoaderConfig
-from padless.examples.tokenizer import Tokenizer
+from padless.data.examples.tokenizer import Tokenizer
+from padless.data.sources.line_index import LineIndex
+from padless.data.sources.locate import locate
+from padless.data.sources.streams import StreamRows
 from padless.feeds.feed import Feed
 from padless.feeds.lazy import ComputedOrder, LazyFeed
 from padless.feeds.packed_streams import PackedStreamFeed
 from padless.feeds.prepared import PreparedFeed
-from padless.sources.line_index import LineIndex
-from padless.sources.locate import locate
-from padless.sources.streams import StreamRows
 
 
 def open_feed(config: LoaderConfig, tokenizer: Any, global_batch_size: int, *, may_download: bool = False) -> Feed:

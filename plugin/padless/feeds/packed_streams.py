@@ -7,16 +7,16 @@ from typing import BinaryIO
 import numpy as np
 
 from padless.config.loader import LoaderConfig
-from padless.examples.encoded import Account
-from padless.examples.tokenizer import Tokenizer
+from padless.data.examples.encoded import RowLog
+from padless.data.examples.tokenizer import Tokenizer
+from padless.data.sources.streams import StreamRows
+from padless.data.store.catalogue import Catalogue
+from padless.data.store.reader import Store
 from padless.feeds.feed import Item, Rows
 from padless.feeds.lazy import LazyFeed
-from padless.plan.order import shuffled
-from padless.plan.packing import Packing
-from padless.plan.permutation import derive_key
-from padless.sources.streams import StreamRows
-from padless.store.catalogue import Catalogue
-from padless.store.reader import Store
+from padless.order.packing import Packing
+from padless.order.permutation import derive_key
+from padless.order.shuffle import shuffled
 from padless.util.checked import CheckedArray, make_once, write_sums
 from padless.util.disk import atomic_write
 from padless.util.errors import PadlessError
@@ -108,13 +108,13 @@ class PackedStreamFeed(LazyFeed):
         streams, records = self._catalogue.records(self._sequence_numbers(self._order.at(places, epoch))[1])
         return self._first_row[streams] + records["row"] - 1
 
-    def _read(self, places: np.ndarray, epoch: int, account: Account) -> list[Item]:
+    def _read(self, places: np.ndarray, epoch: int, row_log: RowLog) -> list[Item]:
         nth, numbers = self._sequence_numbers(self._order.at(places, epoch))
-        return self._read_sequences(numbers, places[nth], account)
+        return self._read_sequences(numbers, places[nth], row_log)
 
-    def _read_sequences(self, numbers: np.ndarray, packs: np.ndarray, account: Account) -> list[Item]:
+    def _read_sequences(self, numbers: np.ndarray, packs: np.ndarray, row_log: RowLog) -> list[Item]:
         streams, records = self._catalogue.records(numbers)
-        rows = self._encode(self._first_row[streams] + records["row"] - 1, account)
+        rows = self._encode(self._first_row[streams] + records["row"] - 1, row_log)
         items = []
         for stream, (row, *span), pieces, pack in zip(
             streams.tolist(), records[["row", "start", "length"]].tolist(), rows, packs.tolist(), strict=True
@@ -132,5 +132,5 @@ class PackedStreamFeed(LazyFeed):
         numbers = self._catalogue.numbers_of(wanted)
         for window in self.windows(epoch) if len(numbers) else ():
             places, steps = window.search(numbers)
-            items = self._read_sequences(window.sequences[places], window.packs[places], Account())
+            items = self._read_sequences(window.sequences[places], window.packs[places], RowLog())
             yield from zip(steps.tolist(), items, strict=True)

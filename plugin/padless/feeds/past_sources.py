@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from padless.batching.history import SourceRecord
 from padless.config.dataset import DatasetConfig, OrderKeys
 from padless.config.keys import plain
 from padless.config.loader import Source
-from padless.examples.kinds import encoder_for
-from padless.examples.tokenizer import Tokenizer
-from padless.plan.history import SourceRecord
-from padless.sources.locate import locate
-from padless.sources.rows import Block
-from padless.store.prepare import Preparation
-from padless.store.reader import MANIFEST, TOKENS, Store
+from padless.data.examples.kinds import encoder_for
+from padless.data.examples.tokenizer import Tokenizer
+from padless.data.sources.locate import locate
+from padless.data.sources.rows import Block
+from padless.data.store.prepare import Preparation
+from padless.data.store.reader import MANIFEST, TOKENS, Store
 from padless.util.disk import digest
 from padless.util.errors import PadlessError
 

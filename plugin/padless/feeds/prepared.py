@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from padless.batching.prefixes import Forest, find_prefixes_in
+from padless.batching.ranks import assign_ranks, sequences_by_rank
+from padless.batching.splitting import Load, load_of, loads_by_rank
+from padless.batching.timeline import Position
+from padless.batching.windows import Window
 from padless.config.loader import LoaderConfig
-from padless.examples.kinds import encoder_for
-from padless.examples.tokenizer import Tokenizer
+from padless.data.examples.kinds import encoder_for
+from padless.data.examples.tokenizer import Tokenizer
+from padless.data.sources.locate import locate
+from padless.data.sources.rows import Input
+from padless.data.sources.token_arrays import TokenArray
+from padless.data.store.catalogue import Catalogue
+from padless.data.store.prepare import Preparation
+from padless.data.store.reader import Store
 from padless.feeds.feed import Changes, Feed, Item, RankSequences, Rows
 from padless.feeds.mix_course import MixCourse
 from padless.feeds.unread_keys import notice_unread_keys
-from padless.plan.dealing import deal, sequences_by_rank
-from padless.plan.prefixes import Forest, find_prefixes_in
-from padless.plan.splitting import Load, load_of, loads_by_rank
-from padless.plan.timeline import Position
-from padless.plan.windows import Window
-from padless.sources.locate import locate
-from padless.sources.rows import Input
-from padless.sources.token_arrays import TokenArray
-from padless.store.catalogue import Catalogue
-from padless.store.prepare import Preparation
-from padless.store.reader import Store
 from padless.util.disk import digest
 from padless.util.errors import PadlessError
 
@@ -43,7 +43,7 @@ class PreparedFeed(Feed):
         self.course = MixCourse(config, tokenizer, global_batch_size, self._stores)
         self._shares_prefixes = config.shares_prefixes
         self._may_be_targets = "length" if config.collator.mlm_probability else "trained"
-        self._has_trees = any(store.ledger["forks"] for store in self._stores)
+        self._has_trees = any(store.counts["forks"] for store in self._stores)
         self._is_padded = config.is_padded
 
     @property
@@ -88,7 +88,7 @@ class PreparedFeed(Feed):
         return RankSequences(sequences, sources, origins=records)
 
     def load_of(self, numbers: np.ndarray) -> Load:
-        paths = [path for each in self.catalogue().read(numbers)[0] for path in each.paths()]
+        paths = [path for each in self.catalogue().read(numbers)[0] for path in each.sequences()]
         tokens, targets = [each.tokens for each in paths], [int(each.trained().sum()) for each in paths]
         return load_of(tokens, targets, shares=self._shares_prefixes, has_pairs=self.config.has_pairs)
 
@@ -104,7 +104,7 @@ class PreparedFeed(Feed):
             # A tree stands here as its tokens in depth-first order, which begin as its first sequence does.
             found = find_prefixes_in(*self.catalogue().tokens(numbers), lengths)
             forest = found if found.common.any() else None
-        owners = deal(
+        owners = assign_ranks(
             lengths,
             packs,
             world_size,
@@ -152,7 +152,7 @@ class PreparedFeed(Feed):
             "data": digest([store.digest for store in self._stores]),
             "mix": [float(each.passes) for each in self.course.shares],
             "group_by_prefix": self.config.dataset.group_by_prefix,
-            **({_CHAT_RULES: 2} if any(store.ledger["chats"] for store in self._stores) else {}),
+            **({_CHAT_RULES: 2} if any(store.counts["chats"] for store in self._stores) else {}),
         }
 
     def _own_changes(self, saved: Mapping[str, Any]) -> Changes:

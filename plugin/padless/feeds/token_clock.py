@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from padless.plan.history import History
-from padless.plan.timeline import Position
-from padless.plan.windows import Plan
-from padless.store.catalogue import Catalogue
+from padless.batching.history import History
+from padless.batching.timeline import Position
+from padless.batching.windows import Plan
+from padless.data.store.catalogue import Catalogue
 from padless.util.ranges import bounds_of
 
 # Up to here a run's tokens are counted. Beyond, their mean is within about 0.3%, and takes no time.

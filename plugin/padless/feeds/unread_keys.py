@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from padless.config.dataset import DatasetConfig
-from padless.sources.arrow import LoadedDataset
-from padless.sources.files import DataFile
-from padless.sources.rows import Input
-from padless.sources.slices import Sliced
-from padless.sources.token_arrays import TokenArray
-from padless.util.errors import notice
+from padless.data.sources.arrow import LoadedDataset
+from padless.data.sources.files import DataFile
+from padless.data.sources.rows import Input
+from padless.data.sources.slices import Sliced
+from padless.data.sources.token_arrays import TokenArray
+from padless.util.errors import warn_once
 
 _TEXT_FORMATS = ("jsonl", "json", "csv", "tsv", "text")
 
@@ -42,4 +42,4 @@ def notice_unread_keys(sources: Sequence[tuple[DatasetConfig, Sequence[Input]]])
                 inputs_by_value.setdefault(value, []).extend(inputs)
         for inputs in inputs_by_value.values():
             if not any(reads(each.whole if isinstance(each, Sliced) else each) for each in inputs):
-                notice(f"`{key}` has no effect on {inputs[0].name}.")
+                warn_once(f"`{key}` has no effect on {inputs[0].name}.")

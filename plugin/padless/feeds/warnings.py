@@ -50,7 +50,7 @@ def _rows(ledger: Counter[str], fate: str) -> str:
 
 def ledger_warnings(feed: Feed) -> Iterator[str]:
     for store in feed.known_stores() or ():
-        ledger, name = store.ledger, store.inputs[0].name + (" and the files with it" if len(store.inputs) > 1 else "")
+        ledger, name = store.counts, store.inputs[0].name + (" and the files with it" if len(store.inputs) > 1 else "")
         if (
             ledger["truncated_rows"] > _LARGE_SHARE * ledger["rows"]
             or ledger["truncated"] > _LARGE_SHARE * ledger["read"]

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from padless.batches.flat import flat_bounds
-from padless.batches.layout import LayoutOptions
-from padless.batches.tree import Tree
+from padless.batching.flat import flat_bounds
+from padless.batching.layout import LayoutOptions
+from padless.batching.tree import Tree
 from padless.model.attention.reference import TOLERANCES, kernel_error
 from padless.model.backbone import Backbone
 from padless.model.device import autocast_dtype, is_out_of_memory, is_sharded
 from padless.model.flat_pass import FlatPass
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch, patched_attributes
-from padless.util.errors import PadlessError, notice
+from padless.util.errors import PadlessError, warn_once
 
 _LENGTHS = [12, 7, 11]
 _COMMON_PREFIX = 8  # Of the first and the last.
@@ -65,7 +65,7 @@ def _find_abilities(backbone: Backbone, trial: "_Check") -> Abilities:
                 raise backbone.refusal(causes[0]) from error
         else:
             if causes:
-                notice(f"The model's own attention is run on each sequence, which is slower, since {causes[0]}.")
+                warn_once(f"The model's own attention is run on each sequence, which is slower, since {causes[0]}.")
             return abilities
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padless.batches.flat import is_flat
-from padless.batches.tally import TALLY
+from padless.batching.flat import is_flat
+from padless.batching.metadata import METADATA
 from padless.model.device import to_device
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.runner import FlatRunner, Sharing, wrong_kind_of_batch
@@ -84,8 +84,10 @@ class FlatModel(nn.Module):
 
     @torch.compiler.disable
     def _scaled(self, output: Any, microbatch: Mapping[str, Any]) -> Any:
-        tally = microbatch.get(TALLY)
-        if tally is not None and output.get("loss") is not None:
+        metadata = microbatch.get(METADATA)
+        if metadata is not None and output.get("loss") is not None:
             # A stock model's mean over no targets is NaN.
-            output["loss"] = (output["loss"] if any(tally.targets) else output["loss"].nan_to_num()) * tally.loss_scale
+            output["loss"] = (
+                output["loss"] if any(metadata.targets) else output["loss"].nan_to_num()
+            ) * metadata.loss_scale
         return output

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from padless.batches.flat import BOUNDS, is_flat
+from padless.batching.flat import BOUNDS, is_flat
 from padless.model.hugging_face.modules import text_modules
 from padless.util.labels import IGNORED
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.batches.flat import BOUNDS, LOSS_WEIGHTS
-from padless.batches.layout import HostRow, Layout, LayoutOptions
-from padless.batches.tally import TALLY
+from padless.batching.flat import BOUNDS, LOSS_WEIGHTS
+from padless.batching.layout import HostCopy, Layout, LayoutOptions
+from padless.batching.metadata import METADATA
 from padless.model.attention.attend import TreeHandle
 from padless.model.device import to_device
-from padless.util.errors import notice
+from padless.util.errors import warn_once
 from padless.util.labels import IGNORED
 
 _EDITED = "padless: a flat batch was edited on the device. Edit it on the host, or remove its `padless` key afterwards."
@@ -20,10 +20,10 @@ _EDITED = "padless: a flat batch was edited on the device. Edit it on the host, 
 
 class FlatInputs:
     def __init__(self, batch: Mapping[str, Any], options: LayoutOptions, device: torch.device) -> None:
-        self.row = row = _host_row(batch, options)
+        self.row = row = _host_copy(batch, options)
         self.layout = layout = row.layout(options)
         if row.must_be_shared and not options.shares_prefixes:
-            notice(
+            warn_once(
                 "A microbatch was made for a model that shares prefixes, and this one does not, so it takes more "
                 "memory than its budget. Give `Steps` this `model`, or `share_prefixes=False`."
             )
@@ -54,24 +54,24 @@ class FlatInputs:
         self.targets, self.read_at = None, to_device(self.layout.computed_index[fed], self.read_at.device)
 
 
-def _host_row(batch: Mapping[str, Any], options: LayoutOptions) -> HostRow:
+def _host_copy(batch: Mapping[str, Any], options: LayoutOptions) -> HostCopy:
     """The loader's, if it still describes the batch. A batch made by hand is copied to the host."""
-    row: HostRow | None = getattr(batch.get(TALLY), "host_row", None)
+    row: HostCopy | None = getattr(batch.get(METADATA), "host_copy", None)
     if (
         row is None
         or (batch["input_ids"].shape, batch[BOUNDS].shape) != ((1, len(row.tokens)), row.bounds.shape)
         or (batch.get("labels") is None) != (row.is_target is None)
     ):
-        return HostRow(batch)
+        return HostCopy(batch)
     still_fits = _still_fits(batch, row, row.layout(options))
     try:
         torch._assert_async(still_fits, _EDITED)  # On a GPU this fails later, and nothing waits for it.
     except RuntimeError:
-        return HostRow(batch)
+        return HostCopy(batch)
     return row
 
 
-def _still_fits(batch: Mapping[str, Any], row: HostRow, layout: Layout) -> Tensor:
+def _still_fits(batch: Mapping[str, Any], row: HostCopy, layout: Layout) -> Tensor:
     """Whether the bounds are the same, what was shared is still equal, and no label is new."""
     tokens, device = batch["input_ids"][0], batch["input_ids"].device
     fits = (to_device(batch[BOUNDS], device) == to_device(row.bounds, device)).all()

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
-from padless.batches.layout import LayoutOptions
-from padless.batches.tally import TALLY
+from padless.batching.layout import LayoutOptions
+from padless.batching.metadata import METADATA
 from padless.model.backbone import Backbone
 from padless.model.check import Abilities, check
 from padless.model.flat_pass import FlatOutput, FlatPass
 from padless.model.inputs import FlatInputs
 from padless.model.patching import other_checkpoints
-from padless.util.errors import PadlessError, notice
+from padless.util.errors import PadlessError, warn_once
 
 FP8_TOKEN_MULTIPLE = 16
 
@@ -62,7 +62,7 @@ class FlatRunner:
         self.abilities = check(self.backbone, model, device, self.token_multiple)
         self.backbone.checkpoint_patches = other_checkpoints(model)
         if self.abilities.why_not_chunk:
-            notice(f"The logits of all targets are held at once, since {self.abilities.why_not_chunk}.")
+            warn_once(f"The logits of all targets are held at once, since {self.abilities.why_not_chunk}.")
 
     def layout_options(self, is_training: bool) -> LayoutOptions:
         backbone = self.backbone
@@ -90,7 +90,7 @@ class FlatRunner:
         self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, *, is_training: bool, needs_logits: bool
     ) -> FlatPass:
         self.make_latest()
-        if (has_pairs := getattr(batch.get(TALLY), "has_pairs", False)) != self.takes_pairs:
+        if (has_pairs := getattr(batch.get(METADATA), "has_pairs", False)) != self.takes_pairs:
             raise wrong_kind_of_batch(has_pairs=has_pairs)
         if self.abilities is None:
             self.run_check(model, device)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from padless.batches.flat import is_flat
+from padless.batching.flat import is_flat
 
 
 def sequence_losses(outputs: Any, batch: Mapping[str, Any], *, shifts_labels: bool) -> torch.Tensor | None:

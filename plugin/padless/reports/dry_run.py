@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from padless.batching.ranks import cost, sequences_by_rank
+from padless.batching.splitting import Load
+from padless.batching.timeline import Position
 from padless.config.dataset import FinetuningConfig
-from padless.examples.encoded import TOKEN_ENTRIES
+from padless.data.examples.encoded import TOKEN_ENTRIES
+from padless.data.store.reader import Store
 from padless.feeds.feed import Feed
 from padless.feeds.prepared import PreparedFeed
 from padless.feeds.warnings import ledger_warnings
-from padless.plan.dealing import cost, sequences_by_rank
-from padless.plan.splitting import Load
-from padless.plan.timeline import Position
 from padless.reports.run import Run
 from padless.reports.stages import stage_report
-from padless.store.reader import Store
 from padless.util.errors import counted
 
 _MOST_STEPS_EXAMINED, _MOST_SEQUENCES_EXAMINED = 3000, 100_000
@@ -42,7 +42,7 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
         return {**report, "examples": None, "fill": None, "tokens": dict.fromkeys(TOKEN_ENTRIES), "warnings": [unknown]}
 
     sequences, tokens, trained, packs = _count_epoch(feed, stores, epoch)
-    ledger = {key: sum(store.ledger[key] for store in stores) for key in (*TOKEN_ENTRIES, "rows", "examples")}
+    ledger = {key: sum(store.counts[key] for store in stores) for key in (*TOKEN_ENTRIES, "rows", "examples")}
     is_mix, fed = _is_mix(feed), int(tokens.sum())
     end = feed.timeline.position(steps)
     skipped = {each: feed.left_out(each) for each in feed.timeline.skipped if each < max(end, Position(epoch + 1, 0))}
@@ -80,7 +80,7 @@ def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
         "computed_tokens_if_grouped": grouped,
         "sources": _sources(feed, stores, sequences, tokens, trained),
         **{
-            key: sum(store.ledger[key] for store in stores)
+            key: sum(store.counts[key] for store in stores)
             for key in (
                 "truncated_rows",
                 "dropped_rows",
@@ -118,7 +118,7 @@ def _is_mix(feed: Feed) -> bool:
 def _count_epoch(feed: Feed, stores: list[Store], epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Each source's sequences, tokens and trained tokens; and the number of packs."""
     if feed.whole_passes and isinstance(feed, PreparedFeed):
-        counts = np.array([[len(s), s.ledger["trained"] + s.ledger["context"], s.ledger["trained"]] for s in stores])
+        counts = np.array([[len(s), s.counts["trained"] + s.counts["context"], s.counts["trained"]] for s in stores])
         sequences, tokens, trained = counts.T * feed.whole_passes
         return sequences, tokens, trained, feed.timeline.epoch_size(0)
     catalogue, counts, packs = feed.catalogue(), np.zeros((3, len(stores)), np.int64), 0
@@ -154,8 +154,8 @@ def _sources(
             "asked_share": weights[index] / sum(weights) if any(weights) else None,
             "share": float(weighed[index] / weighed.sum()),
             "repeats": float(sequences[index] / len(store)),
-            "examples": store.ledger["examples"],
-            "tokens": {key: store.ledger[key] for key in TOKEN_ENTRIES},
+            "examples": store.counts["examples"],
+            "tokens": {key: store.counts[key] for key in TOKEN_ENTRIES},
         }
         for index, (name, store) in enumerate(zip(feed.source_names, stores, strict=False))
     ]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from padless.sources.downloads import local_copy, names_in
+from padless.data.sources.downloads import local_copy, names_in
 from padless.util.errors import PadlessError
 from padless.util.ranges import bounds_of
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from padless.reports.printing import show_lines
 from padless.reports.provenance import Entry, entries_of_step
 from padless.reports.run import Run
-from padless.util.errors import PadlessError, notice, suggest
+from padless.util.errors import PadlessError, suggest, warn_once
 
 
 class Losses(NamedTuple):
@@ -67,7 +67,7 @@ def with_text(run: Run, entries: Sequence[Entry]) -> list[Entry]:
         same = (same or own[entry["row"], entry["start"], entry["trained"]])[: 2 if run.feed.config.has_pairs else 1]
         same = same if sum(each["trained"] for each in same) == entry["trained"] else []
         if not same:
-            notice("Some rows are listed without text, since the data is no longer what their steps were fed.")
+            warn_once("Some rows are listed without text, since the data is no longer what their steps were fed.")
         entry["text"] = "\n".join(each["text"] for each in same) if same else None
         entry["sequences"] = same
     return list(entries)

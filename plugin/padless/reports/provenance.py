@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from padless.batching.timeline import Position
+from padless.data.sources.token_arrays import TokenArray
 from padless.feeds.feed import Feed, Item, Rows
-from padless.plan.timeline import Position
 from padless.reports.run import Run
-from padless.sources.token_arrays import TokenArray
-from padless.util.errors import PadlessError, notice, suggest
+from padless.util.errors import PadlessError, suggest, warn_once
 
 Entry = dict[str, Any]
 
@@ -28,13 +28,15 @@ def show(run: Run, step: int) -> list[Entry]:
             f"The run ends at step {last}. To look further, raise `max_duration`, as in max_duration={step}ba."
         )
     if run.feed.timeline.position(step - 1) in run.feed.timeline.skipped:
-        notice(f"Step {step} is in `skip_steps`, so it holds nothing.")
+        warn_once(f"Step {step} is in `skip_steps`, so it holds nothing.")
     return entries_of_step(run, step)
 
 
 def entries_of_step(run: Run, step: int) -> list[Entry]:
     epoch, place = run.feed.timeline.position(step - 1)
-    items = [item._replace(sequence=path) for item in run.feed.items(epoch, place) for path in item.sequence.paths()]
+    items = [
+        item._replace(sequence=path) for item in run.feed.items(epoch, place) for path in item.sequence.sequences()
+    ]
     entries = _entries(run.feed, [(step, epoch, item) for item in items])
     for number, (entry, item) in enumerate(zip(entries, items, strict=True)):
         if run.feed.config.has_pairs:
@@ -88,7 +90,7 @@ def find_row(run: Run, file: str | None, row: int) -> list[Entry]:
     for store in () if entries else run.feed.known_stores() or ():
         names = {each.input.name for each in wanted}
         for note in (note for note in store.notes() if note["row"] == row and note["file"] in names):
-            notice(f"Row {row} of {note['file']} was {note['fate']}: {note['reason'].rstrip('.')}.")
+            warn_once(f"Row {row} of {note['file']} was {note['fate']}: {note['reason'].rstrip('.')}.")
     return entries
 
 

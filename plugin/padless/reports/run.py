@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from padless.batching.timeline import Position
 from padless.config.times import Time, parse_duration
 from padless.feeds.feed import Feed
-from padless.plan.timeline import Position
 from padless.util.errors import PadlessError
 from padless.util.ranges import bounds_of
 
@@ -104,9 +104,9 @@ class Run:
             yield np.stack([np.ones_like(tokens), np.diff(window.bounds), tokens], axis=1)
 
     def _counts_of_batches(self, epoch: int) -> Iterator[np.ndarray]:
-        from padless.batches.collators import collator_factory
-        from padless.batches.counters import count_samples, token_counter
-        from padless.loader.batches import make_batch
+        from padless.batching.collators import collator_factory
+        from padless.batching.counters import count_samples, token_counter
+        from padless.batching.loader import make_batch
 
         feed, keys = self.feed, self.feed.config.keys
         collator, count = (

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from padless.batching.timeline import Position, Stage
 from padless.feeds.prepared import PreparedFeed
-from padless.plan.blending import passes_made
-from padless.plan.timeline import Position, Stage
+from padless.order.blending import passes_made
 from padless.reports.run import Run
 
 

@@ -23,22 +23,22 @@ class UnknownSchema(BadRow):
     """A row with none of the fields that padless reads. Its neighbours are likely to be the same."""
 
 
-_noticed: set[str] = set()
+_warned: set[str] = set()
 
 
-def notice(message: str, subject: str | None = None) -> None:
+def warn_once(message: str, subject: str | None = None) -> None:
     """Warn once a process: of this message, or of any with this `subject`."""
-    if not has_noticed(subject or message):
-        _noticed.add(subject or message)
+    if not has_warned(subject or message):
+        _warned.add(subject or message)
         log.warning("%s" if log.hasHandlers() else "padless: %s", message)  # A handler names the logger itself.
 
 
-def has_noticed(subject: str) -> bool:
-    return subject in _noticed
+def has_warned(subject: str) -> bool:
+    return subject in _warned
 
 
-def forget_notices() -> None:
-    _noticed.clear()
+def forget_warnings() -> None:
+    _warned.clear()
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import torch
 
-from padless.batches.tree import Tree
+from padless.batching.tree import Tree
 from padless.model.attention import attend
+from padless.model.attention.options import AttentionOptions
 from padless.model.attention.reference import TOLERANCES, kernel_error
-from padless.model.attention.rules import Rules
 from padless.verify.table import Line, failure
 
 
 class Case(NamedTuple):
     name: str
     tree: Tree
-    rules: Rules
+    rules: AttentionOptions
     key_heads: int = 2
     size: int = 64
     has_sinks: bool = False
@@ -32,22 +32,22 @@ def _cases(device: torch.device) -> list[Case]:
     wide = Tree([131] * sharers, [0] + [128] * (sharers - 1))
     slopes = 2.0 ** -torch.arange(1.0, _HEADS + 1, device=device)
     return [
-        Case("plain", plain, Rules(scale), key_heads=_HEADS),
-        Case("grouped queries", plain, Rules(scale)),
-        Case("one key head", shared, Rules(scale), key_heads=1, size=128),
-        Case("odd head size", plain, Rules(scale), size=20),
-        Case("window", plain, Rules(scale, window=33)),
-        Case("chunks", plain, Rules(scale, chunk=64)),
-        Case("softcap", plain, Rules(scale, softcap=1.5)),
-        Case("ALiBi", plain, Rules(scale, slopes=slopes)),
-        Case("sinks", plain, Rules(scale), has_sinks=True),
-        Case("filler", Tree([2]), Rules(scale)),
-        Case("shared prefixes", shared, Rules(scale)),
-        Case("many sharers", wide, Rules(scale)),
-        Case("shared, window and sinks", shared, Rules(scale, window=33), has_sinks=True),
-        Case("shared, chunks", shared, Rules(scale, chunk=64)),
-        Case("shared, softcap", shared, Rules(scale, softcap=1.5)),
-        Case("shared, ALiBi", shared, Rules(scale, slopes=slopes)),
+        Case("plain", plain, AttentionOptions(scale), key_heads=_HEADS),
+        Case("grouped queries", plain, AttentionOptions(scale)),
+        Case("one key head", shared, AttentionOptions(scale), key_heads=1, size=128),
+        Case("odd head size", plain, AttentionOptions(scale), size=20),
+        Case("window", plain, AttentionOptions(scale, window=33)),
+        Case("chunks", plain, AttentionOptions(scale, chunk=64)),
+        Case("softcap", plain, AttentionOptions(scale, softcap=1.5)),
+        Case("ALiBi", plain, AttentionOptions(scale, slopes=slopes)),
+        Case("sinks", plain, AttentionOptions(scale), has_sinks=True),
+        Case("filler", Tree([2]), AttentionOptions(scale)),
+        Case("shared prefixes", shared, AttentionOptions(scale)),
+        Case("many sharers", wide, AttentionOptions(scale)),
+        Case("shared, window and sinks", shared, AttentionOptions(scale, window=33), has_sinks=True),
+        Case("shared, chunks", shared, AttentionOptions(scale, chunk=64)),
+        Case("shared, softcap", shared, AttentionOptions(scale, softcap=1.5)),
+        Case("shared, ALiBi", shared, AttentionOptions(scale, slopes=slopes)),
     ]
 
 

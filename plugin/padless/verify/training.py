@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from padless.batches.flat import Batch, flat_bounds
-from padless.batches.layout import LayoutOptions
-from padless.batches.tally import TALLY, Tally, with_host_row
+from padless.batching.flat import Batch, flat_bounds
+from padless.batching.layout import LayoutOptions
+from padless.batching.metadata import METADATA, BatchMetadata, with_host_copy
 from padless.model.device import is_out_of_memory
 from padless.model.flat_model import FlatModel
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
@@ -61,8 +61,10 @@ def _ways(model: Any, device: torch.device) -> dict[str, Way]:
 
         def loss(examples: list[Example]) -> Tensor:
             lengths = [len(tokens) for tokens, _ in examples]
-            tally = Tally(lengths, [int((labels != IGNORED).sum()) for _, labels in examples], [0] * len(lengths))
-            return flat_model(with_host_row({**_flat(examples), TALLY: tally}, LayoutOptions(shares))).loss
+            metadata = BatchMetadata(
+                lengths, [int((labels != IGNORED).sum()) for _, labels in examples], [0] * len(lengths)
+            )
+            return flat_model(with_host_copy({**_flat(examples), METADATA: metadata}, LayoutOptions(shares))).loss
 
         return loss
 

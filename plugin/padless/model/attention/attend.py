@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from padless.batches.tree import Tree
+from padless.batching.tree import Tree
 from padless.model.attention.by_node import ByNode, FusedOnCpu, MemoryEfficient
-from padless.model.attention.rules import Call, Kernel, Rules
+from padless.model.attention.options import AttentionOptions, Call, Kernel
 from padless.model.attention.varlen import FlashAttn, TorchFlash
 from padless.model.device import at_least_fp32, autocast_dtype, without_autocast
 
@@ -28,11 +28,13 @@ class TreeHandle:
 
     def __init__(self, tree: Tree, kernel: Kernel | None = None) -> None:
         self.tree, self._kernel = tree, kernel
-        self.calls: dict[tuple[Any, ...], Rules] = {}  # Each kernel and shape that was used, for the start-up check.
+        self.calls: dict[
+            tuple[Any, ...], AttentionOptions
+        ] = {}  # Each kernel and shape that was used, for the start-up check.
         number = next(_numbers)
         self.ticket, _handles[number] = torch.tensor(number, device="cpu"), self
 
-    def kernel_and_call(self, tensors: Any, rules: Rules, seed: Tensor | None) -> tuple[Kernel, Call]:
+    def kernel_and_call(self, tensors: Any, rules: AttentionOptions, seed: Tensor | None) -> tuple[Kernel, Call]:
         # A window that no sequence reaches beyond would only slow the kernel down.
         unreached: Any = {
             name: None for name in ("window", "chunk") if (getattr(rules, name) or 0) >= self.tree.longest
@@ -46,7 +48,7 @@ class TreeHandle:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, handle: TreeHandle, rules: Rules, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, handle: TreeHandle, rules: AttentionOptions, sinks: Tensor | None = None
 ) -> Tensor:
     """Takes and gives `[tokens, heads, size]`. `sinks` has, for each head, the score of a key with a value of zero."""
     dtype = autocast_dtype(value.device) or value.dtype  # Rotary embeddings leave queries and keys in fp32.
@@ -64,7 +66,7 @@ def attend(
     return output if value_size == size else output[..., :value_size]
 
 
-def _forward(inputs: Any, handle: TreeHandle, rules: Rules) -> tuple[Tensor, Tensor]:
+def _forward(inputs: Any, handle: TreeHandle, rules: AttentionOptions) -> tuple[Tensor, Tensor]:
     *tensors, sinks, seed = inputs
     kernel, call = handle.kernel_and_call(tensors, rules, seed)
     with without_autocast(call.query.device):
@@ -75,7 +77,7 @@ def _forward(inputs: Any, handle: TreeHandle, rules: Rules) -> tuple[Tensor, Ten
         return (output * (total - with_sinks).exp().T[..., None]).to(output.dtype), with_sinks
 
 
-def _backward(grad: Tensor, saved: Any, handle: TreeHandle, rules: Rules) -> list[Tensor]:
+def _backward(grad: Tensor, saved: Any, handle: TreeHandle, rules: AttentionOptions) -> list[Tensor]:
     """The gradients of queries, keys, values and any sinks."""
     output, total, *tensors, sinks, seed = saved
     kernel, call = handle.kernel_and_call(tensors, rules, seed)
@@ -111,7 +113,7 @@ _ARGUMENTS = (
 
 @torch.library.custom_op("padless::attend", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
 def _attend_operator(*arguments: Any) -> tuple[Tensor, Tensor]:
-    output, total = _forward(arguments[:5], _handles[int(arguments[5])], Rules(*arguments[6:]))
+    output, total = _forward(arguments[:5], _handles[int(arguments[5])], AttentionOptions(*arguments[6:]))
     return output.contiguous(), total.contiguous()
 
 
@@ -121,7 +123,7 @@ def _attend_operator(*arguments: Any) -> tuple[Tensor, Tensor]:
     schema=f"(Tensor grad, Tensor output, Tensor total, {_ARGUMENTS}) -> Tensor[]",
 )
 def _backward_operator(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    gradients = _backward(grad, arguments[:7], _handles[int(arguments[7])], Rules(*arguments[8:]))
+    gradients = _backward(grad, arguments[:7], _handles[int(arguments[7])], AttentionOptions(*arguments[8:]))
     return [each.contiguous() for each in gradients]
 
 

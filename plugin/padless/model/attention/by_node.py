@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from padless.model.attention.rules import Call, Rules
+from padless.model.attention.options import AttentionOptions, Call
 from padless.model.device import at_least_fp32, to_device
 
 _TILE_QUERIES, _TILE_KEYS = 256, 2048
@@ -35,7 +35,7 @@ class ByNode:
 
     name = "plain"
 
-    def suits(self, query: Tensor, rules: Rules) -> bool:
+    def suits(self, query: Tensor, rules: AttentionOptions) -> bool:
         return True
 
     def fused_forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -159,7 +159,7 @@ class FusedOnCpu(ByNode):
 
     name = "fused on CPU"
 
-    def suits(self, query: Tensor, rules: Rules) -> bool:
+    def suits(self, query: Tensor, rules: AttentionOptions) -> bool:
         return query.device.type == "cpu"
 
     @staticmethod
@@ -181,7 +181,7 @@ class MemoryEfficient(ByNode):
 
     name = "memory-efficient"
 
-    def suits(self, query: Tensor, rules: Rules) -> bool:
+    def suits(self, query: Tensor, rules: AttentionOptions) -> bool:
         if not (query.is_cuda and torch.version.cuda):
             return False
         has_bf16 = query.dtype == torch.bfloat16 and torch.cuda.get_device_capability(query.device) >= (8, 0)

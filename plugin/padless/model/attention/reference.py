@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from padless.batches.tree import Tree
+from padless.batching.tree import Tree
 from padless.model.attention.attend import TreeHandle, attend
-from padless.model.attention.rules import Kernel, Rules
+from padless.model.attention.options import AttentionOptions, Kernel
 from padless.model.device import without_autocast
 
 # The relative error that rounding explains, in a kernel's output or in any of its gradients.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-4}
 
 
-def attend_alone(query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None) -> Tensor:
+def attend_alone(query: Tensor, key: Tensor, value: Tensor, rules: AttentionOptions, sinks: Tensor | None) -> Tensor:
     """One sequence, as `[tokens, heads, size]`."""
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * rules.scale
@@ -35,7 +35,7 @@ def attend_alone(query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks:
 
 def kernel_error(
     tree: Tree,
-    rules: Rules,
+    rules: AttentionOptions,
     *,
     heads: int,
     key_heads: int,

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.batches.tree import Tree
-from padless.model.attention.rules import Call, Rules
+from padless.batching.tree import Tree
+from padless.model.attention.options import AttentionOptions, Call
 from padless.model.device import to_device
 from padless.util.ranges import bounds_of
 
@@ -37,7 +37,7 @@ class _Launch(NamedTuple):
         return call.query[self.queries], *(each.index_select(0, self.key_index) for each in (call.key, call.value))
 
 
-def _runs(tree: Tree, rules: Rules) -> Iterator[tuple[int, np.ndarray]]:
+def _runs(tree: Tree, rules: AttentionOptions) -> Iterator[tuple[int, np.ndarray]]:
     """How many queries each run has, and the tokens that they see. A branch is one run in each chunk."""
     for common, path in zip(tree.common.tolist(), tree.paths, strict=True):
         first = common
@@ -48,7 +48,7 @@ def _runs(tree: Tree, rules: Rules) -> Iterator[tuple[int, np.ndarray]]:
             first = end
 
 
-def _plan_launches(tree: Tree, rules: Rules, device: torch.device) -> list[_Launch]:
+def _plan_launches(tree: Tree, rules: AttentionOptions, device: torch.device) -> list[_Launch]:
     groups: list[list[tuple[int, np.ndarray]]] = [[]]
     gathered = 0
     for run in _runs(tree, rules):
@@ -84,7 +84,7 @@ class TorchFlash:
 
     name = "torch's flash"
 
-    def suits(self, query: Tensor, rules: Rules) -> bool:
+    def suits(self, query: Tensor, rules: AttentionOptions) -> bool:
         return self._suits_device(query) and rules.softcap is None and rules.slopes is None
 
     @staticmethod
@@ -96,18 +96,20 @@ class TorchFlash:
         return capability >= (8, 0) and query.shape[-1] <= (256 if capability in ((8, 0), (9, 0)) else 192)
 
     @staticmethod
-    def _options(rules: Rules) -> dict[str, Any]:
+    def _options(rules: AttentionOptions) -> dict[str, Any]:
         window = {"window_size_left": rules.window - 1, "window_size_right": 0} if rules.window else {}
         return {"scale": rules.scale, **window}
 
-    def launch_forward(self, tensors: tuple[Tensor, ...], bounds: Any, rules: Rules) -> tuple[Tensor, Tensor, Any]:
+    def launch_forward(
+        self, tensors: tuple[Tensor, ...], bounds: Any, rules: AttentionOptions
+    ) -> tuple[Tensor, Tensor, Any]:
         """The output, the log-sum-exp, and the state of the generator."""
         output, total, *state, _ = aten._flash_attention_forward(
             *tensors, *bounds, rules.dropout, True, False, **self._options(rules)
         )
         return output, total, state
 
-    def launch_backward(self, tensors: tuple[Tensor, ...], bounds: Any, rules: Rules, state: Any) -> Any:
+    def launch_backward(self, tensors: tuple[Tensor, ...], bounds: Any, rules: AttentionOptions, state: Any) -> Any:
         """`tensors` are the gradient, query, key, value, output and log-sum-exp."""
         if state is None:
             state = [torch.empty(shape, dtype=torch.uint64, device=tensors[0].device) for shape in ((2,), ())]
@@ -167,11 +169,11 @@ class FlashAttn(TorchFlash):
 
     name = "flash-attn"
 
-    def suits(self, query: Tensor, rules: Rules) -> bool:
+    def suits(self, query: Tensor, rules: AttentionOptions) -> bool:
         return self._suits_device(query) and bool(flash_attn_interface()) and not (rules.softcap and rules.dropout)
 
     @staticmethod
-    def _options(rules: Rules) -> dict[str, Any]:
+    def _options(rules: AttentionOptions) -> dict[str, Any]:
         return {
             "dropout_p": rules.dropout,
             "softmax_scale": rules.scale,
@@ -182,12 +184,14 @@ class FlashAttn(TorchFlash):
             "alibi_slopes": None if rules.slopes is None else rules.slopes.float(),
         }
 
-    def launch_forward(self, tensors: tuple[Tensor, ...], bounds: Any, rules: Rules) -> tuple[Tensor, Tensor, Any]:
+    def launch_forward(
+        self, tensors: tuple[Tensor, ...], bounds: Any, rules: AttentionOptions
+    ) -> tuple[Tensor, Tensor, Any]:
         forward = flash_attn_interface()._flash_attn_varlen_forward
         output, total, _, state = forward(*tensors, *bounds, **self._options(rules))
         return output, total, state
 
-    def launch_backward(self, tensors: tuple[Tensor, ...], bounds: Any, rules: Rules, state: Any) -> Any:
+    def launch_backward(self, tensors: tuple[Tensor, ...], bounds: Any, rules: AttentionOptions, state: Any) -> Any:
         gradients = [torch.empty_like(each) for each in tensors[1:4]]
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         flash_attn_interface()._flash_attn_varlen_backward(

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from padless.model.attention.attend import attend
-from padless.model.attention.rules import Rules
+from padless.model.attention.options import AttentionOptions
 from padless.model.inputs import FlatInputs
 from padless.model.patching import check_gradients_can_flow
 
@@ -81,7 +81,9 @@ def _attention(
     if getattr(module, "padless_tunes_temperature", False):  # Llama 4 would go by the place in the row.
         stretches = torch.floor((inputs.position_ids.float() + 1) / module.floor_scale)
         query = (query * (torch.log1p(stretches) * module.attn_scale + 1)[:, None, :, None]).to(query.dtype)
-    rules = Rules(scaling, dropout, plan.window if HAS_MASK_INTERFACE else sliding_window, plan.chunk, softcap)
+    rules = AttentionOptions(
+        scaling, dropout, plan.window if HAS_MASK_INTERFACE else sliding_window, plan.chunk, softcap
+    )
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
     return attend(query, key, value, inputs.handle, rules, s_aux)[None].contiguous(), None
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from padless.model.backbone import Backbone
-from padless.model.hugging_face.apart import RowsApart
 from padless.model.hugging_face.attention import ATTENTION_NAME, HAS_MASK_INTERFACE, MaskPlan
 from padless.model.hugging_face.caches import protect_cache_from_fsdp
 from padless.model.hugging_face.modules import find_mixers, text_modules, uses_attention_interface
+from padless.model.hugging_face.per_sequence import PerSequence
 from padless.model.hugging_face.rotary import embed_by_length, is_rotary_embedding, length_of_usual_frequencies
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch, patched_attributes
@@ -84,7 +84,7 @@ class HuggingFaceBackbone(Backbone):
             if getattr(each, "attn_temperature_tuning", False) and not each.use_rope:
                 patches += [(each, "attn_temperature_tuning", False), (each, "padless_tunes_temperature", True)]
         if apart:
-            rows = RowsApart(inputs, self.attention_named(own_name), self._least_fill(apart))
+            rows = PerSequence(inputs, self.attention_named(own_name), self._least_fill(apart))
             patches += [(each, "forward", partial(rows.run, each.forward)) for each in apart]
         return patches
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from padless.batches.tree import Tree
+from padless.batching.tree import Tree
 from padless.model.device import to_device
 
 

@@ -1,0 +1,17 @@
+"""The encoder for each kind of data set."""
+
+from padless.config.dataset import DatasetConfig, FinetuningConfig, PreferenceConfig, TextConfig
+from padless.data.examples.encoder import Encoder
+from padless.data.examples.finetuning import FinetuningEncoder
+from padless.data.examples.preference import PreferenceEncoder
+from padless.data.examples.text import TextEncoder
+from padless.data.examples.tokenizer import Tokenizer
+
+
+def encoder_for(config: DatasetConfig, tokenizer: Tokenizer) -> Encoder:
+    if isinstance(config, PreferenceConfig):
+        return PreferenceEncoder(config, tokenizer)
+    if isinstance(config, FinetuningConfig):
+        return FinetuningEncoder(config, tokenizer)
+    assert isinstance(config, TextConfig)
+    return TextEncoder(config, tokenizer)

@@ -1,0 +1,42 @@
+"""The callbacks, with what the rest of a training YAML tells them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from padless.cli.host import Host
+from padless.cli.run_config import evaluation_keys, training_keys
+from padless.config.evaluation import parse_sets
+from padless.config.keys import Keys
+from padless.integrations.composer.generation_eval import GenerationEval
+from padless.integrations.composer.monitor import Monitor
+
+_ORDER_KEYS = (
+    *("tokenizer", "seed", "train_loader", "code_paths", "max_duration"),
+    *("global_train_batch_size", "device_train_microbatch_size", "train_subset_num_batches"),
+)
+
+
+class _MonitorKeys(Keys):
+    save_folder: str | None = None
+    keep_losses: bool = False
+
+
+class ConfiguredMonitor(Monitor):
+    def __init__(self, train_config: dict[str, Any], **keys: Any) -> None:
+        own = _MonitorKeys.parse(keys, "padless_monitor")
+        super().__init__(own.save_folder or train_config.get("save_folder"), own.keep_losses)
+        self._config = {key: train_config[key] for key in _ORDER_KEYS if key in train_config}
+
+    def _run_config(self, state: Any) -> dict[str, Any]:
+        return self._config
+
+
+class ConfiguredGenerationEval(GenerationEval):
+    def __init__(self, train_config: Mapping[str, Any], host: Host, /, **keys: Any) -> None:
+        defaults = {"interval": train_config.get("eval_interval"), "eval_first": train_config.get("eval_first")}
+        super().__init__(**{**defaults, **evaluation_keys(keys, host)})
+        self._training = training_keys(train_config, host)
+        parse_sets(self._keys, self._training)  # A wrong key fails before the model loads.
+
+    def _training_keys(self, state: Any) -> Mapping[str, Any]:
+        return self._training

@@ -1,0 +1,63 @@
+"""Which source each place of a blend is drawn from. Sources take turns evenly, each at its own rate."""
+
+import numpy as np
+
+from padless.batching.history import Blend
+from padless.util.ranges import expand
+
+
+def _merge(rates: np.ndarray, first: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A source's draw number j falls at the time (j + 1/2) / rate.
+
+    For the draws from `first` to `end` in order of time: the source, its j, and how many each source had before.
+    """
+    times = np.array([[first - len(rates)], [end + len(rates)]]) / rates.sum()
+    low, high = np.maximum(np.ceil(times * rates - 0.5), 0).astype(np.int64)
+    sources, draws = expand(high - low)
+    draws += low[sources]
+    order = np.argsort((draws + 0.5) / rates[sources], kind="stable")
+    earlier, wanted = order[: first - low.sum()], order[first - low.sum() : end - low.sum()]
+    return sources[wanted], draws[wanted], low + np.bincount(sources[earlier], minlength=len(rates))
+
+
+def _apportion(rates: np.ndarray, places: int) -> np.ndarray:
+    return _merge(rates, places, places)[2] if places else np.zeros(len(rates), np.int64)
+
+
+class Interleaving:
+    """Positions count each source's places from the beginning of its first pass."""
+
+    def __init__(self, blend: Blend) -> None:
+        self._blend, shares = blend, blend.shares
+        rates, is_whole = (
+            np.array([each.rate for each in shares]),
+            np.array([each.quota is not None for each in shares]),
+        )
+        self._whole_rates, self._other_rates = (rates * is_whole).astype(np.int64), rates * ~is_whole
+        self._quotas = np.array([each.quota or 0 for each in shares])
+        self._starts = np.array([each.cursor.position for each in shares])
+
+    def spans(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each source's position as its part of an epoch begins, and as it ends."""
+        return self._starts if epoch == self._blend.epoch else self._after(epoch - 1), self._after(epoch)
+
+    def _after(self, epoch: int) -> np.ndarray:
+        blend, later_epochs = self._blend, epoch - self._blend.epoch
+        whole = self._quotas + later_epochs * self._whole_rates
+        others = blend.first_size - blend.place + later_epochs * blend.size - int(whole.sum())
+        return self._starts + whole + _apportion(self._other_rates, others)
+
+    def _offset(self, epoch: int) -> int:
+        return self._blend.place if epoch == self._blend.epoch else 0
+
+    def positions(self, epoch: int, place: int) -> np.ndarray:
+        """Of every source, before this place."""
+        low, high = self.spans(epoch)
+        return low + _apportion(high - low, place - self._offset(epoch))
+
+    def draws(self, places: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The source of each of these ascending places, and its position."""
+        (low, high), places = self.spans(epoch), places - self._offset(epoch)
+        sources, draws, _ = _merge(high - low, int(places[0]), int(places[-1]) + 1)
+        sources, draws = sources[places - places[0]], draws[places - places[0]]
+        return sources, low[sources] + draws
