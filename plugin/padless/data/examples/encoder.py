@@ -24,6 +24,11 @@ class Encoder(ABC):
     # Raise this when a correction gives a row other tokens, so that stores with the wrong ones are not reused.
     rules_version = 1
 
+    @property
+    @abstractmethod
+    def stored_name(self) -> str:
+        """The encoder's name in the key of a store. It never changes, or users' stores would not be found."""
+
     def __init__(self, config: DatasetConfig, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.preprocessing = Preprocessing(config.preprocessing_fn)

@@ -60,6 +60,7 @@ def shorten_field(fields: Fields, name: str, fits: Callable[[Fields], bool]) -> 
 
 class FinetuningEncoder(Encoder):
     config: FinetuningConfig
+    stored_name = "FinetuningEncoder"
     rules_version = 2
 
     def __init__(self, config: FinetuningConfig, tokenizer: Tokenizer) -> None:

@@ -16,6 +16,7 @@ _LEAST_PROMPT_SHARE = 8  # Answers are kept whole while an eighth of `max_seq_le
 
 
 class PreferenceEncoder(FinetuningEncoder):
+    stored_name = "PreferenceEncoder"
     rules_version = 1
 
     def __init__(self, config: PreferenceConfig, tokenizer: Tokenizer) -> None:

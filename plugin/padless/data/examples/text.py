@@ -31,6 +31,7 @@ def split_documents(lengths: np.ndarray, limit: int) -> tuple[np.ndarray, np.nda
 
 class TextEncoder(Encoder):
     config: TextConfig
+    stored_name = "TextEncoder"
 
     def __init__(self, config: TextConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)

@@ -41,7 +41,7 @@ class Preparation:
             *([variant] if variant else []),
         ]
         current, first = (
-            self._cache / "stores" / digest([[_NAMING_VERSION, rules, type(encoder).__name__, keeps_tokens], *key])
+            self._cache / "stores" / digest([[_NAMING_VERSION, rules, encoder.stored_name, keeps_tokens], *key])
             for rules in (encoder.rules_version, 1)
         )
         self._job = Job(current, inputs, encoder, keeps_tokens, stamps)
