@@ -1,0 +1,72 @@
+"""Stores, line indexes and references are found under the names that releases gave them, and are not made again."""
+
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pins import FORMATS, copy_inputs, files_in, first_epoch, parsed, pinned_tokenizer, read_pin
+from transformers import AutoModelForCausalLM
+
+import padless
+from helpers import closing_streams
+
+CACHES = {commit: read_pin(f"{commit}/cache.json") for commit in ("1f79fe2", "e860d4b")}
+REFERENCE = read_pin("e860d4b/reference.json")
+
+
+@pytest.fixture(autouse=True)
+def inputs():
+    copy_inputs()
+    with closing_streams():
+        yield
+
+
+def stores_and_indexes():
+    return {name: stamp for name, stamp in files_in("cache").items() if name.startswith(("stores/", "lines/"))}
+
+
+@pytest.mark.parametrize(("commit", "name"), [(commit, name) for commit in CACHES for name in CACHES[commit]])
+def test_a_cache_is_used_and_nothing_is_made_again(commit, name):
+    pin = CACHES[commit][name]
+    shutil.unpack_archive(FORMATS / commit / "cache.zip")
+    before = stores_and_indexes()
+    assert first_epoch(pin["kind"], pin["dataset"]) == pin["steps"]
+    after = stores_and_indexes()
+    assert before.items() <= after.items()
+    # Beside the files of 1f79fe2 may come checksums, and notes of why a store is still right.
+    allowed = (".sums", ".rules2", ".of") if commit == "1f79fe2" else ()
+    assert [file for file in after if file not in before and not file.endswith(allowed)] == []
+
+
+@pytest.mark.parametrize("name", CACHES["e860d4b"])
+def test_an_empty_cache_gets_the_same_names(name):
+    pin = CACHES["e860d4b"][name]
+    assert first_epoch(pin["kind"], pin["dataset"]) == pin["steps"]
+    assert sorted({"/".join(file.split("/")[:2]) for file in stores_and_indexes()}) == pin["names"]
+
+
+def dpo_outputs(state=None):
+    model = padless.FlatDPO(AutoModelForCausalLM.from_pretrained("model"), beta=0.5)
+    steps = padless.Steps("preference", pinned_tokenizer(), REFERENCE["dataset"], global_batch_size=5, seed=17)
+    if state:
+        steps.load_state_dict(state)
+    model.compute_reference(steps)
+    assert parsed(steps.state_dict()) == parsed(REFERENCE["state"])
+    return [model(microbatch) for step in steps for microbatch in step]
+
+
+@pytest.mark.parametrize("state", [None, REFERENCE["state"]], ids=["new run", "resumed"])
+def test_a_reference_is_served_from_its_cache(state):
+    shutil.unpack_archive(FORMATS / "e860d4b" / "reference.zip")
+    (file,) = Path("cache/references").glob("*/*.bin")
+    entries = np.fromfile(file, [("checksum", "<u8"), ("log_prob", "<f4")])
+    entries["log_prob"] -= 2  # A reference that was computed again would give rewards of 0, and this one gives 1.
+    entries.tofile(file)
+    before = files_in("cache/references")
+    outputs = dpo_outputs(state)
+    for name, expected in (("chosen_rewards", 1), ("rejected_rewards", 1), ("pair_losses", math.log(2))):
+        values = [value for output in outputs for value in getattr(output, name).tolist()]
+        assert values == pytest.approx([expected] * 14, abs=1e-4)
+    assert files_in("cache/references") == before

@@ -1,0 +1,32 @@
+"""The loader's states of e860d4b resume in their order, and a new run is the run that e860d4b gave."""
+
+import pytest
+from pins import Job, copy_inputs, parsed, read_pin
+
+from helpers import closing_streams
+
+RUNS = read_pin("e860d4b/states.json")
+
+
+@pytest.fixture(params=RUNS)
+def run(request):
+    copy_inputs()
+    with closing_streams():
+        yield RUNS[request.param]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_state_resumes_in_its_order(run, ranks):
+    last = run["launches"][-1]
+    settings = {**last["settings"], "dataset": {**last["settings"]["dataset"], "on_change": "error"}}
+    job = Job(run["kind"], settings, ranks, last["state"])
+    assert job.to_end_of_next_epoch() == run["following"][str(ranks)]
+
+
+def test_a_new_run_has_the_same_steps_on_each_rank_and_the_same_state(run):
+    state = None
+    for launch in run["launches"]:
+        job = Job(run["kind"], launch["settings"], 3, state)
+        assert job.take(len(launch["steps"])) == launch["steps"]
+        state = job.state()
+        assert parsed(state) == parsed(launch["state"])
