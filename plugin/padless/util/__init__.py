@@ -1,1 +1,4 @@
-"""Errors, files, integer ranges, field templates and extensions. Needs numpy alone, but for `disk`."""
+"""Errors, files, integer ranges, field templates and extensions.
+
+Only `disk` and `checked` need a library other than numpy.
+"""

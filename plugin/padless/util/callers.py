@@ -1,13 +1,16 @@
-"""For hosts that tell a plugin less than it needs: what a function further up the stack was given."""
+"""Reads the variables of a function further up the stack, for hosts that tell a plugin less than it needs."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 
-def caller_variables(function: Callable[..., Any]) -> dict[str, Any] | None:
-    """The local variables of the nearest running call of `function`, if there is one."""
-    code, frame = inspect.unwrap(function).__code__, inspect.currentframe()
-    while frame is not None and frame.f_code is not code:
+def caller_variables(function: Callable[..., object]) -> dict[str, Any] | None:
+    """Return the local variables of the nearest running call of `function`, or None if it is not running."""
+    code = inspect.unwrap(function).__code__
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is code:
+            return dict(frame.f_locals)
         frame = frame.f_back
-    return None if frame is None else dict(frame.f_locals)
+    return None

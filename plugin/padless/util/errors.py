@@ -1,4 +1,4 @@
-"""What padless tells users when something is wrong."""
+"""The errors and warnings that padless gives users, and helpers for their wording."""
 
 import difflib
 import logging
@@ -8,13 +8,17 @@ log = logging.getLogger("padless")
 
 
 class PadlessError(ValueError):
-    """A fault in the user's settings or data. The message gives the cause and the remedy."""
+    """The error that padless raises for a fault in the user's settings or data.
+
+    Its message gives the cause and the remedy, and for a bad row the file and the row's number.
+    """
 
 
 class BadRow(PadlessError):
-    """A fault in one row. Whoever knows the file and the row number adds them."""
+    """A fault in one row. The caller that knows the file and the row's number adds them with `at`."""
 
     def at(self, file: str, row: int, *, is_rare: bool = True) -> PadlessError:
+        """Return the error to show the user. With `is_rare`, it also suggests skipping such rows."""
         advice = " Or set `on_bad_row: skip` to leave such rows out." if is_rare else ""
         return PadlessError(f"{file}, row {row}: {self}{advice}")
 
@@ -27,26 +31,33 @@ _warned: set[str] = set()
 
 
 def warn_once(message: str, subject: str | None = None) -> None:
-    """Warn once a process: of this message, or of any with this `subject`."""
-    if not has_warned(subject or message):
-        _warned.add(subject or message)
-        log.warning("%s" if log.hasHandlers() else "padless: %s", message)  # A handler names the logger itself.
+    """Log a warning, unless this process has already logged the same one, or one with the same `subject`."""
+    subject = subject or message
+    if has_warned(subject):
+        return
+    _warned.add(subject)
+    template = "%s" if log.hasHandlers() else "padless: %s"  # A handler names the logger itself.
+    log.warning(template, message)
 
 
 def has_warned(subject: str) -> bool:
+    """Return whether `warn_once` has logged a warning with this subject or message."""
     return subject in _warned
 
 
 def forget_warnings() -> None:
+    """Let `warn_once` log every warning again."""
     _warned.clear()
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest valid choice, or all of them if none is near."""
+    """Return a sentence that names the choice nearest to `word`, or all the choices if none is near."""
     options = sorted(choices)
     nearest = difflib.get_close_matches(str(word), options, n=1)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(options)}."
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Return a count with its noun, such as "1 row" or "1,200 rows"."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"

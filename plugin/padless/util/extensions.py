@@ -1,15 +1,17 @@
-"""Parts that are chosen by name, and that other packages can add to through entry points."""
+"""Optional packages, and parts that are chosen by name, which other packages can add through entry points."""
 
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeAlias
 
 from padless.util.errors import PadlessError, suggest
 
+_Part: TypeAlias = Any  # An entry point may load anything.
 
-def choose(kind: str, name: str, built_in: Mapping[str, Any], *, group: str | None = None) -> Any:
-    """The built-in part of this name, else the one in an entry-point group, by default `padless_<kind>s`."""
+
+def choose(kind: str, name: str, built_in: Mapping[str, _Part], *, group: str | None = None) -> _Part:
+    """Return the built-in part of this name, or else load it from `group`, by default `padless_<kind>s`."""
     if name in built_in:
         return built_in[name]
     installed = entry_points(group=group or f"padless_{kind}s")
@@ -19,13 +21,22 @@ def choose(kind: str, name: str, built_in: Mapping[str, Any], *, group: str | No
 
 
 def is_installed(package: str) -> bool:
-    return getattr(find_spec(package), "origin", None) is not None  # A mere folder of that name has no origin.
+    """Return whether a package can be imported, without importing it."""
+    spec = find_spec(package)
+    return spec is not None and spec.origin is not None  # A mere folder of that name has no origin.
 
 
 def require(package: str, purpose: str, extra: str | None = None) -> None:
-    """For a package that padless-core has as an extra, which by default has the same name."""
-    if not is_installed(package):
-        remedy = f"Add padless-core's extra `{extra or package}`"
-        if package == "streaming":
-            remedy += ", which needs transformers 4, or name files with `path`"
-        raise PadlessError(f"{purpose} needs `{package}`, which is not installed. {remedy}.")
+    """Raise an error if an optional package is missing.
+
+    Args:
+        package: The name that the package is imported by.
+        purpose: What needs the package, as the subject of a sentence.
+        extra: The extra of padless-core that installs it, if that has another name.
+    """
+    if is_installed(package):
+        return
+    remedy = f"Add padless-core's extra `{extra or package}`"
+    if package == "streaming":
+        remedy += ", which needs transformers 4, or name files with `path`"
+    raise PadlessError(f"{purpose} needs `{package}`, which is not installed. {remedy}.")
