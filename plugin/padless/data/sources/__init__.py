@@ -1,1 +1,1 @@
-"""From addresses to files, and from files to rows."""
+"""Finds the files that paths and addresses name, and reads their rows."""

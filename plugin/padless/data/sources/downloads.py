@@ -1,4 +1,4 @@
-"""Files at object-store and https addresses."""
+"""Downloads files from object stores and the web into the cache."""
 
 import time
 from pathlib import Path, PurePosixPath
@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from filelock import FileLock
 
 from padless.data.sources.versions import is_address, version_of
-from padless.util.disk import digest, digest_files, explain_cache_errors, recall, remember
+from padless.util.disk import digest, digest_files, explain_cache_errors, recall, remember, remember_digest
 from padless.util.errors import PadlessError
 from padless.util.extensions import is_installed
 
@@ -15,7 +15,7 @@ _SPLIT_EXTENSIONS = (".csv", ".json", ".jsonl", ".parquet")  # In the order that
 
 
 def _fetch(address: str, destination: Path) -> None:
-    """Where Composer is installed, an address means what it does there, with the same credentials."""
+    """Download one file. Where Composer is installed, it does so, with its own addresses and credentials."""
     if is_installed("composer"):
         from padless.integrations.composer.object_stores import fetch
 
@@ -28,17 +28,25 @@ def _fetch(address: str, destination: Path) -> None:
 
 
 def download(address: str, cache: Path) -> Path:
-    """Each content has a copy of its own, so that a new one disturbs no run that reads the old."""
-    asked, version = time.time(), version_of(address)
-    folder, name = cache / "downloads" / digest(address), PurePosixPath(urlsplit(address).path).name or "data"
+    """Return the local copy of a remote file, which is downloaded only if it has changed.
+
+    Each content has a copy of its own, so that a new one disturbs no run that reads the old.
+    """
+    asked_at = time.time()
+    version = version_of(address)
+    folder = cache / "downloads" / digest(address)
+    name = PurePosixPath(urlsplit(address).path).name or "data"
 
     def current_copy() -> Path | None:
-        """Without a version, only ranks that ask at the same time share a download."""
-        if not (latest := recall(folder / "latest.json")):
+        latest = recall(folder / "latest.json")
+        if not latest:
             return None
+        # Without a version, only ranks that ask at the same time share a download.
+        is_current = latest["version"] == version if version else latest["time"] > asked_at
         path = folder / latest["content"] / name
-        is_current = latest["version"] == version if version else latest["time"] > asked
-        return path if is_current and _holds(path, latest["content"], cache) else None
+        if is_current and _has_content(path, latest["content"], cache):
+            return path
+        return None
 
     if path := current_copy():
         return path
@@ -50,23 +58,24 @@ def download(address: str, cache: Path) -> Path:
             _fetch(address, draft)
         except Exception as error:  # Each cloud client has errors of its own.
             raise PadlessError(f"Cannot fetch {address}: {error}. Check the address and credentials.") from error
-        content = digest_files([draft], cache)
-        path = folder / content / name
-        if _holds(path, content, cache):
+        content_digest = digest_files([draft], cache)
+        path = folder / content_digest / name
+        if _has_content(path, content_digest, cache):  # A run may be reading that copy, so it stays.
             draft.unlink()
         else:
             path.parent.mkdir(exist_ok=True)
             draft.replace(path)
-        remember(folder / "latest.json", {"version": version, "content": content, "time": time.time()})
+            remember_digest(path, content_digest, cache)  # Its readers then need not hash it again.
+        remember(folder / "latest.json", {"version": version, "content": content_digest, "time": time.time()})
     return path
 
 
-def _holds(path: Path, content: str, cache: Path) -> bool:
-    return path.exists() and digest_files([path], cache) == content
+def _has_content(path: Path, content_digest: str, cache: Path) -> bool:
+    return path.exists() and digest_files([path], cache) == content_digest
 
 
 def download_split(folder: str, split: str, cache: Path) -> tuple[str, Path]:
-    """The address and the local copy of `<folder>/<split>.<extension>`, as Foundry's `hf_name` means it."""
+    """Return the address and the local copy of `<folder>/<split>.<extension>`, as Foundry's `hf_name` means it."""
     for extension in _SPLIT_EXTENSIONS:
         address = f"{folder.rstrip('/')}/{split}{extension}"
         try:
@@ -78,13 +87,14 @@ def download_split(folder: str, split: str, cache: Path) -> tuple[str, Path]:
 
 
 def local_copy(name: str, cache: Path) -> Path:
+    """Return the path of a local file, or of the downloaded copy of a remote one."""
     return download(name, cache) if is_address(name) else Path(name).expanduser()
 
 
 def names_in(folder: str) -> list[str]:
-    """Of a local or a remote folder, which need not exist."""
+    """List the names in a local or remote folder. A folder that does not exist has none."""
     if not is_address(folder):
-        return [each.name for each in Path(folder).expanduser().glob("*")]
+        return [entry.name for entry in Path(folder).expanduser().glob("*")]
     try:
         if is_installed("composer"):
             from padless.integrations.composer.object_stores import list_folder
@@ -93,6 +103,6 @@ def names_in(folder: str) -> list[str]:
         import fsspec
 
         file_system, name = fsspec.url_to_fs(folder)
-        return [PurePosixPath(each).name for each in file_system.glob(f"{name}/*")]
+        return [PurePosixPath(entry).name for entry in file_system.glob(f"{name}/*")]
     except Exception as error:
         raise PadlessError(f"Cannot list {folder}: {error}. Check the address and credentials.") from error

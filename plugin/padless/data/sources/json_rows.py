@@ -1,18 +1,22 @@
-"""JSON Lines and JSON arrays, with each value as it was written."""
+"""Reads JSON Lines and JSON arrays, and keeps each value as it was written."""
 
 import json
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, TextIO
+from typing import TextIO
 
 from padless.config.options import ReadOptions
 from padless.data.sources import rows
 from padless.data.sources.lines import read_lines
 from padless.data.sources.rows import Block, Fields, Row
 from padless.util.errors import BadRow, PadlessError
+from padless.util.json_value import JsonValue
 
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
+_ARRAY_START = re.compile(r"\s*\[")
+_ARRAY_OF_OBJECTS_START = re.compile(r"\s*\[\s*[{\]]")
+_NEAR_THE_END = 16  # A syntax error this close to the end of the buffer may only mean that the rest is unread.
 
 
 class _WrittenFloat(float):
@@ -30,7 +34,7 @@ def _written_float(text: str) -> float:
     return number
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Fields:
+def _object_with_unique_keys(pairs: list[tuple[str, JsonValue]]) -> Fields:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         seen = set()
@@ -41,10 +45,11 @@ def _object(pairs: list[tuple[str, Any]]) -> Fields:
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_float=_written_float, object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(parse_float=_written_float, object_pairs_hook=_object_with_unique_keys)
 
 
-def parse_json(text: str, what: str, remedy: str) -> Any:
+def parse_json(text: str, what: str, remedy: str) -> JsonValue:
+    """Parse JSON that a user wrote, or raise `BadRow` with a message that begins with `what` and ends in `remedy`."""
     try:
         value = _DECODER.decode(text)
     except BadRow:
@@ -54,20 +59,14 @@ def parse_json(text: str, what: str, remedy: str) -> Any:
     except ValueError as error:
         cause = f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         raise BadRow(f"{what} is not valid JSON ({cause}). {remedy}") from None
-    if text.count("[") + text.count("{") > rows.MAX_NESTING and _depth(value) > rows.MAX_NESTING:
-        raise BadRow(rows.TOO_DEEP)
+    may_be_too_deep = text.count("[") + text.count("{") > rows.MAX_NESTING  # This is far quicker than the search.
+    if may_be_too_deep and isinstance(value, dict | list):
+        rows.check_limits(value, skips_token_ids=False)
     return value
 
 
-def _depth(value: Any) -> int:
-    level, depth = [value], 0
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        level = [child for each in level for child in (each.values() if isinstance(each, dict) else each)]
-        depth += 1
-    return depth
-
-
 def parse_json_row(text: str, options: ReadOptions) -> Fields:
+    """Parse the text of one row, which must be a JSON object."""
     rows.check_decoded(text, options.encoding)
     value = parse_json(text.lstrip("\ufeff"), "The row", "Write one whole object on each line, or one array of them.")
     if not isinstance(value, dict):
@@ -76,14 +75,16 @@ def parse_json_row(text: str, options: ReadOptions) -> Fields:
 
 
 def read_json(file: TextIO, options: ReadOptions) -> Iterator[Block]:
-    """Either layout under either extension, since many tools write JSON Lines into `.json`."""
+    """Read JSON Lines or a JSON array, whatever the extension, since many tools write JSON Lines into `.json`."""
     head = file.read(rows.BLOCK_SIZE)
-    if not re.match(r"\s*\[" + (r"\s*[{\]]" if file.name.lower().endswith(".jsonl") else ""), head):
+    is_named_jsonl = file.name.lower().endswith(".jsonl")
+    array_start = _ARRAY_OF_OBJECTS_START if is_named_jsonl else _ARRAY_START
+    if not array_start.match(head):
         yield from read_lines(file, options, parse_json_row, head)
         return
     elements: list[tuple[int, str]] = []
     size = 0
-    for row, text in enumerate(_Array(file, head, options.encoding), 1):
+    for row, text in enumerate(_ArrayReader(file, head, options.encoding), 1):
         elements.append((row, text))
         size += len(text)
         if size >= rows.BLOCK_SIZE:
@@ -96,52 +97,64 @@ def _parse_elements(elements: list[tuple[int, str]], options: ReadOptions) -> li
     return [(row, rows.attempt(parse_json_row, text, options)) for row, text in elements]
 
 
-class _Array:
-    """The text of each element of an array that may be larger than memory."""
+class _ArrayReader:
+    """Gives the text of each element of a JSON array that may be larger than memory."""
 
     def __init__(self, file: TextIO, head: str, encoding: str) -> None:
-        self._file, self._text, self._encoding = file, head, encoding
-        self._at, self._row = head.index("[") + 1, 1
+        self._file = file
+        self._encoding = encoding
+        self._buffer = head
+        self._position = head.index("[") + 1
+        self._row = 1
 
     def __iter__(self) -> Iterator[str]:
         while self._peek() != "]":
-            yield self._element()
+            yield self._next_element()
             if self._peek() == ",":
-                self._at += 1
+                self._position += 1
                 self._row += 1
             elif self._peek() != "]":
-                raise self._broken("After this row, `,` or `]` is missing, so the JSON array is broken or cut short.")
-        self._at += 1
+                raise self._error("After this row, `,` or `]` is missing, so the JSON array is broken or cut short.")
+        self._position += 1
         if self._peek():
-            raise self._broken("Text follows the end of the JSON array. Write one array, or one object on each line.")
+            raise self._error("Text follows the end of the JSON array. Write one array, or one object on each line.")
 
     def _peek(self) -> str:
+        """Skip white space, and return the next character, or "" at the end of the file."""
         while True:
-            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            if match := _NOT_SPACE.search(self._buffer, self._position):
+                self._position = match.start()
+                return match[0]
+            self._position = len(self._buffer)
+            if not self._read_more():
+                return ""
 
     def _read_more(self) -> bool:
-        more = self._file.read(max(rows.BLOCK_SIZE, len(self._text) - self._at))
-        self._text, self._at = self._text[self._at :] + more, 0
+        """Drop the used part of the buffer, at least double the rest, and return whether the file had more."""
+        unused = self._buffer[self._position :]
+        more = self._file.read(max(rows.BLOCK_SIZE, len(unused)))
+        self._buffer = unused + more
+        self._position = 0
         return bool(more)
 
-    def _element(self) -> str:
+    def _next_element(self) -> str:
         scanner = json.JSONDecoder(parse_int=str)
         while True:
+            start = self._position
             try:
-                start, self._at = self._at, scanner.raw_decode(self._text, self._at)[1]
-                return self._text[start : self._at]
+                _, self._position = scanner.raw_decode(self._buffer, start)
+                return self._buffer[start : self._position]
             except RecursionError:
-                raise self._broken(rows.TOO_DEEP) from None
+                raise self._error(rows.TOO_DEEP) from None
             except json.JSONDecodeError as error:
-                is_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if is_cut and len(self._text) - self._at > rows.MAX_ROW_CHARACTERS:
-                    raise self._broken(rows.TOO_LARGE) from None
-                if not (is_cut and self._read_more()):
-                    raise self._broken(f"The row is not valid JSON ({error.msg}). Repair the array.") from None
+                is_cut_short = error.pos > len(self._buffer) - _NEAR_THE_END or error.msg.startswith("Unterminated")
+                if is_cut_short and len(self._buffer) - start > rows.MAX_ROW_CHARACTERS:
+                    raise self._error(rows.TOO_LARGE) from None
+                if is_cut_short and self._read_more():
+                    continue
+                raise self._error(f"The row is not valid JSON ({error.msg}). Repair the array.") from None
 
-    def _broken(self, cause: str) -> PadlessError:
-        if "\0" in self._text:
+    def _error(self, cause: str) -> PadlessError:
+        if "\0" in self._buffer:
             cause = rows.wrong_encoding(self._encoding)
         return PadlessError(f"{self._file.name}, row {self._row}: {cause}")

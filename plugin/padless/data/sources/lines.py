@@ -1,4 +1,4 @@
-"""Plain text: a document a line, or a document a file."""
+"""Reads files by lines, and plain text, in which each line or each file is a document."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,44 +14,50 @@ from padless.data.sources.rows import (
     Row,
     attempt,
     check_decoded,
+    parsed_block,
 )
 from padless.util.errors import BadRow
 
-BLANK = " \t\n\r\f\v"
+BLANK = " \t\n\r\f\v"  # A line of only these characters is not a row.
 
 LineParser = Callable[[str, ReadOptions], Fields]
 
 
 def parse_text(text: str, options: ReadOptions) -> Fields:
+    """Return the row for one document of plain text."""
     check_decoded(text, options.encoding)
     return {options.text_field: text.lstrip("\ufeff")}
 
 
 def read_text(file: TextIO, options: ReadOptions) -> Iterator[Block]:
-    if not options.is_one_document:
-        yield from read_lines(file, options, parse_text)
-    else:
+    """Read plain text as one document, or as a document on each line."""
+    if options.is_one_document:
         text = file.read(MAX_ROW_CHARACTERS + 1)
-        yield Block(len(text), partial(list, [(1, attempt(parse_text, text, options))]))
+        yield parsed_block(len(text), (1, attempt(parse_text, text, options)))
+    else:
+        yield from read_lines(file, options, parse_text)
 
 
 def read_lines(file: TextIO, options: ReadOptions, parse: LineParser, head: str = "") -> Iterator[Block]:
-    """Blocks of whole lines. `head` is what has already been read of the file."""
+    """Read blocks of whole lines, which `parse` turns into rows. `head` is what has already been read of the file."""
     row = 1
     while text := head + file.read(BLOCK_SIZE):
         head = ""
-        rest = file.readline(MAX_ROW_CHARACTERS + 1)
-        is_endless = len(rest) > MAX_ROW_CHARACTERS
-        text = text[: text.rfind("\n") + 1] if is_endless else text + rest
+        rest_of_line = file.readline(MAX_ROW_CHARACTERS + 1)
+        is_last_line_too_long = len(rest_of_line) > MAX_ROW_CHARACTERS
+        if is_last_line_too_long:
+            text = text[: text.rfind("\n") + 1]
+        else:
+            text += rest_of_line
         yield Block(len(text), partial(_parse_lines, text, row, options, parse))
         row += text.count("\n")
-        if is_endless:
+        if is_last_line_too_long:
             fault = BadRow(TOO_LARGE)
             if not options.skips_bad_rows:
                 raise fault.at(file.name, row)
-            yield Block(0, partial(list, [(row, fault)]))
-            while rest and not rest.endswith("\n"):
-                rest = file.readline(BLOCK_SIZE)
+            yield parsed_block(0, (row, fault))
+            while rest_of_line and not rest_of_line.endswith("\n"):
+                rest_of_line = file.readline(BLOCK_SIZE)
             row += 1
 
 

@@ -1,4 +1,4 @@
-"""A folder of Streaming's shards, read a shard at a time, without Streaming's shared cache."""
+"""Reads a folder of Streaming's MDS shards, a shard at a time, without Streaming's shared cache."""
 
 import contextlib
 import dataclasses
@@ -9,23 +9,31 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from padless.data.sources.rows import Block, Row, attempt, within_limits
 from padless.data.sources.versions import is_address, version_of, versions_in
 from padless.util.disk import digest, digest_files, remembered
 from padless.util.errors import PadlessError
 from padless.util.extensions import require
+from padless.util.json_value import JsonValue
 from padless.util.ranges import bounds_of
+
+if TYPE_CHECKING:
+    from streaming import Stream
+    from streaming.base.format import Reader
+
+ShardEntry = dict[str, JsonValue]  # What index.json says of one shard.
 
 DOWNLOAD_DEFAULTS = {"download_retry": 2, "download_timeout": 60, "validate_hash": None, "keep_zip": False}
 
 # Local shards without hashes are told apart by this many bytes in all, from the beginning of each.
-_SAMPLE_BYTES, _LEAST_SAMPLE = 1 << 28, 1 << 12
+_SAMPLE_BYTES = 1 << 28
+_MIN_SAMPLE_BYTES_PER_SHARD = 1 << 12
 
 
 def is_mds_folder(folder: Path) -> bool:
-    """Also where its index is lost or damaged, so that the error names that."""
+    """Return whether a folder holds shards, even if its index is lost or damaged, so that the error can say so."""
     index = folder / "index.json"
     if any(folder.glob("shard.00000.mds*")):
         return True
@@ -36,27 +44,40 @@ def is_mds_folder(folder: Path) -> bool:
 
 
 def is_same_content(one: dict[str, str], other: dict[str, str]) -> bool:
+    """Compare two values of `MdsFolder.content`, by the kinds of digest that both have."""
     return all(one[kind] == other[kind] for kind in one.keys() & other.keys())
 
 
-def shard_error(folder: str, shard: dict[str, Any], cause: object) -> PadlessError:
-    file = (shard.get("zip_data") or shard["raw_data"])["basename"]
+def _stored_name(shard: ShardEntry) -> str:
+    """Return the name of a shard's compressed file, or of its plain one if it is not compressed."""
+    return (shard.get("zip_data") or shard["raw_data"])["basename"]
+
+
+def shard_error(folder: str, shard: ShardEntry, cause: object) -> PadlessError:
+    """Return the error for a shard that cannot be read."""
+    file = _stored_name(shard)
     return PadlessError(
         f"The shard {file} of {folder} is missing or corrupt: {cause}. Restore it, check the credentials, and delete "
         "any copy of it in `local`."
     )
 
 
-def raw_file(reader: Any) -> Path:
+def raw_file(reader: "Reader") -> Path:
+    """Return the local path of a shard's uncompressed file."""
     return Path(reader.dirname, reader.split, reader.raw_data.basename)
 
 
-def check_shard(reader: Any, algorithm: str | None) -> None:
-    """Streaming reads whatever is there, even half a shard, and checks a hash only as it downloads."""
+def check_shard(reader: "Reader", algorithm: str | None) -> None:
+    """Raise `ValueError` if a shard's size, or its hash by `algorithm`, is not the one in the index.
+
+    Streaming reads whatever is there, even half a shard, and checks a hash only as it downloads.
+    """
     from streaming.base.hashing import get_hash
 
-    file, expected = raw_file(reader), reader.raw_data
-    if (size := file.stat().st_size) != expected.bytes:
+    file = raw_file(reader)
+    expected = reader.raw_data
+    size = file.stat().st_size
+    if size != expected.bytes:
         raise ValueError(f"it has {size} bytes, and index.json says {expected.bytes}")
     if algorithm and get_hash(algorithm, file.read_bytes()) != expected.hashes[algorithm]:
         raise ValueError(f"its {algorithm} hash is not the one in index.json")
@@ -64,11 +85,16 @@ def check_shard(reader: Any, algorithm: str | None) -> None:
 
 @dataclass(frozen=True)
 class MdsFolder:
+    """An `Input` that is a folder of MDS shards.
+
+    `remote`, `local` and `split` are Streaming's keys, and `download` overrides `DOWNLOAD_DEFAULTS`.
+    """
+
     remote: str | None
     local: str | None
     cache: Path
     split: str = ""
-    download: dict[str, Any] | None = None
+    download: dict[str, JsonValue] | None = None
     is_hashed: bool = False  # Whether the shards' content, and not only their index, names the store.
 
     @property
@@ -76,7 +102,8 @@ class MdsFolder:
         return os.path.join(self.remote or self.local or "", self.split).rstrip("/")
 
     @cached_property
-    def shards(self) -> list[dict[str, Any]]:
+    def shards(self) -> list[ShardEntry]:
+        """The shards' entries in index.json."""
         require("streaming", f"Reading the MDS shards of {self.name}")
         try:
             with self._stream("index.json") as stream:
@@ -105,41 +132,64 @@ class MdsFolder:
 
     @cached_property
     def _files(self) -> dict[str, str]:
-        """By each shard's name, that of its file: a compressed one, unless only the plain one is left."""
-        names = {
-            each["raw_data"]["basename"]: (each.get("zip_data") or each["raw_data"])["basename"] for each in self.shards
-        }
-        return {raw: own if self.remote or Path(self.name, own).exists() else raw for raw, own in names.items()}
+        """The file to read for each shard, by the shard's plain name: the compressed file, unless that is gone."""
+        files = {}
+        for shard in self.shards:
+            plain_name = shard["raw_data"]["basename"]
+            stored_name = _stored_name(shard)
+            is_available = self.remote or Path(self.name, stored_name).exists()
+            files[plain_name] = stored_name if is_available else plain_name
+        return files
 
-    def file_of(self, reader: Any) -> str:
+    def file_of(self, reader: "Reader") -> str:
+        """Return the name of the file in this folder that a shard is read from."""
         return self._files[reader.raw_data.basename]
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        """Of the files, as they were when first asked."""
+        """The versions of the shards' files by name, as they were when this was first read."""
         return versions_in(self.name, self._files.values())
 
-    def check_unchanged(self, reader: Any) -> None:
+    def check_unchanged(self, reader: "Reader") -> None:
+        """Raise `ValueError` if a shard's file is known to have another version than it has in `versions`."""
         file = self.file_of(reader)
-        if file in self.versions and version_of(f"{self.name}/{file}") not in (self.versions[file], None):
+        if file not in self.versions:
+            return
+        version = version_of(f"{self.name}/{file}")
+        if version is not None and version != self.versions[file]:
             raise ValueError("it has changed since the run began")
 
     @cached_property
     def content(self) -> dict[str, str]:
-        """Digests that tell two sets with the same index apart. Which kinds there are depends on where it lies."""
+        """Digests that tell two folders with the same index apart, by what each is a digest of.
+
+        Which kinds there are depends on where the folder lies. There are none if the index has the shards' hashes.
+        """
         if all(shard["raw_data"]["hashes"] for shard in self.shards):
             return {}
-        first = next(iter(self._files.values()))
-        if not is_address(self.name):
-            files = [Path(self.name, name) for name in self.versions]
-            head = max(_LEAST_SAMPLE, _SAMPLE_BYTES // len(self.shards))
-            found = {first: digest_files(files[:1], self.cache)} if first in self.versions else {}
-            return {**found, f"heads of {digest(list(self.versions))}": digest_files(files, self.cache, head)}
-        if first not in self.versions:
-            return {first: self._digest_of_download(first)}
-        memo = self.cache / "digests" / f"{digest([self.name, self.versions[first]])}.json"
-        found = {first: remembered(memo, partial(self._digest_of_download, first))}
-        return {**found, f"versions of {digest([self.name, list(self.versions)])}": digest(self.versions)}
+        first_file = next(iter(self._files.values()))
+        if is_address(self.name):
+            return self._remote_content(first_file)
+        return self._local_content(first_file)
+
+    def _local_content(self, first_file: str) -> dict[str, str]:
+        names = list(self.versions)
+        paths = [Path(self.name, name) for name in names]
+        digests = {}
+        if first_file in self.versions:
+            digests[first_file] = digest_files(paths[:1], self.cache)
+        head = max(_MIN_SAMPLE_BYTES_PER_SHARD, _SAMPLE_BYTES // len(self.shards))
+        digests[f"heads of {digest(names)}"] = digest_files(paths, self.cache, head)
+        return digests
+
+    def _remote_content(self, first_file: str) -> dict[str, str]:
+        if first_file not in self.versions:
+            return {first_file: self._digest_of_download(first_file)}
+        memo = self.cache / "digests" / f"{digest([self.name, self.versions[first_file]])}.json"
+        return {
+            first_file: remembered(memo, partial(self._digest_of_download, first_file)),
+            f"versions of {digest([self.name, list(self.versions)])}": digest(self.versions),
+        }
 
     def _digest_of_download(self, file: str) -> str:
         try:
@@ -157,11 +207,15 @@ class MdsFolder:
         return sum(shard["raw_data"]["bytes"] for shard in self.shards)
 
     def blocks(self) -> Iterator[Block]:
-        bare = dataclasses.replace(self)  # Without the index, which is large.
-        for shard, before in zip(self.shards, bounds_of([shard["samples"] for shard in self.shards]), strict=False):
-            yield Block(shard["raw_data"]["bytes"], partial(bare.read, shard, int(before), range(shard["samples"])))
+        # Blocks are pickled, and this copy lacks the cached index, which is large.
+        without_index = dataclasses.replace(self)
+        starts = bounds_of([shard["samples"] for shard in self.shards])[:-1].tolist()
+        for shard, rows_before in zip(self.shards, starts, strict=True):
+            read_shard = partial(without_index.read, shard, rows_before, range(shard["samples"]))
+            yield Block(shard["raw_data"]["bytes"], read_shard)
 
-    def read(self, shard: dict[str, Any], rows_before: int, samples: Iterable[int]) -> Iterator[Row]:
+    def read(self, shard: ShardEntry, rows_before: int, samples: Iterable[int]) -> Iterator[Row]:
+        """Yield the rows at the indices `samples` of a shard that follows `rows_before` rows of the folder."""
         from streaming.base.format import reader_from_json
 
         try:
@@ -176,8 +230,8 @@ class MdsFolder:
             raise shard_error(self.name, shard, error) from error
 
     @contextlib.contextmanager
-    def _stream(self, file: str) -> Iterator[Any]:
-        """A stream that has `file`, or that fetches it into a scratch folder. The user's folders stay untouched."""
+    def _stream(self, file: str) -> Iterator["Stream"]:
+        """Make a stream that has `file`, or fetches it into a scratch folder. The user's folders stay untouched."""
         from streaming import Stream
 
         with tempfile.TemporaryDirectory(prefix="padless-") as scratch:
@@ -185,5 +239,6 @@ class MdsFolder:
                 stream = Stream(local=self.local)
             else:
                 stream = Stream(remote=self.remote or self.local, local=scratch)
-            stream.apply_default({**DOWNLOAD_DEFAULTS, **(self.download or {}), "split": self.split})
+            overrides = self.download or {}
+            stream.apply_default({**DOWNLOAD_DEFAULTS, **overrides, "split": self.split})
             yield stream

@@ -1,25 +1,26 @@
-"""Holding a stream's local shards to those that the run began with. Streaming itself trusts whatever is there."""
+"""Checks that a stream's local shards are those that the run began with. Streaming trusts whatever is there."""
 
-import contextlib
 import os
 from pathlib import Path
-from typing import Any
 
 from streaming import Stream
+from streaming.base.format import Reader
 
 from padless.data.sources.mds import MdsFolder, check_shard, raw_file
 from padless.util.disk import digest, digest_file, recall, remember
 
 
 class CheckedStream(Stream):
-    """The version and the checksum of each download are kept in padless's cache."""
+    """A stream that keeps the version and the checksum of each download in padless's cache."""
 
-    def __init__(self, folder: MdsFolder, cache: Path, **keys: Any) -> None:
+    def __init__(self, folder: MdsFolder, cache: Path, **keys: object) -> None:
         super().__init__(**keys)
-        self._folder, self._cache = folder, cache
+        self._folder = folder
+        self._cache = cache
         self._holds_copies = bool(self.remote) and os.path.realpath(self.remote) != os.path.realpath(self.local)
 
-    def prepare_shard(self, shard: Any) -> int:
+    def prepare_shard(self, shard: Reader) -> int:
+        """Download and decompress a shard, and return how many bytes that added to the cache."""
         if not self._holds_copies:
             return super().prepare_shard(shard)
         shard.evict()  # Streaming would take what an earlier attempt has left.
@@ -29,27 +30,43 @@ class CheckedStream(Stream):
         except Exception:
             shard.evict()
             raise
-        remember(self._record(shard), [self._version(shard), digest_file(raw_file(shard))])
+        remember(self._record_path(shard), [self._version(shard), digest_file(raw_file(shard))])
         return size
 
-    def is_sound(self, shard: Any) -> bool:
-        """A copy that is not must be downloaded again. A fault in the only one is an error."""
-        if not self._holds_copies:
-            self._folder.check_unchanged(shard)
-        elif record := recall(self._record(shard)):
-            if self._version(shard) not in (record[0], None) or record[1] != digest_file(raw_file(shard)):
+    def is_sound(self, shard: Reader) -> bool:
+        """Return whether a shard's local file can be read. If not, it must be downloaded again.
+
+        Where the file is no copy, and so cannot be replaced, a fault in it raises `ValueError`.
+        """
+        if self._holds_copies:
+            record = recall(self._record_path(shard))
+            if not record:
+                return self._matches_hash_in_index(shard)
+            recorded_version, recorded_checksum = record
+            if self._version(shard) not in (recorded_version, None):
+                return False
+            if digest_file(raw_file(shard)) != recorded_checksum:
                 return False
         else:
-            with contextlib.suppress(ValueError):
-                check_shard(shard, self.validate_hash or next(iter(shard.raw_data.hashes), None))
-                return bool(shard.raw_data.hashes)
-            return False
+            self._folder.check_unchanged(shard)
         check_shard(shard, self.validate_hash)
         return True
 
-    def _record(self, shard: Any) -> Path:
+    def _matches_hash_in_index(self, shard: Reader) -> bool:
+        hashes = shard.raw_data.hashes
+        algorithm = self.validate_hash or next(iter(hashes), None)
+        try:
+            check_shard(shard, algorithm)
+        except ValueError:
+            return False
+        return bool(hashes)
+
+    def _record_path(self, shard: Reader) -> Path:
         return self._cache / "copies" / digest([os.path.realpath(raw_file(shard)), shard.raw_data.hashes])
 
-    def _version(self, shard: Any) -> str | None:
+    def _version(self, shard: Reader) -> str | None:
+        """Return the version of a shard's remote file, or a digest of the folder if its files have no versions."""
         folder = self._folder
-        return folder.versions.get(folder.file_of(shard)) if folder.versions else digest(folder.content)
+        if folder.versions:
+            return folder.versions.get(folder.file_of(shard))
+        return digest(folder.content)

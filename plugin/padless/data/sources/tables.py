@@ -1,99 +1,130 @@
-"""CSV and TSV. Every cell stays text."""
+"""Reads CSV and TSV files. Every cell stays text."""
 
 import csv
 import itertools
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, TextIO
+from typing import TextIO
 
 from padless.config.options import ReadOptions
 from padless.data.sources import rows
 from padless.data.sources.rows import Block, Fields, Row
 from padless.util.errors import BadRow, PadlessError, counted, warn_once
+from padless.util.json_value import JsonValue
+
+_Record = tuple[int, list[str]]  # The line on which a record begins, and its cells.
 
 
 def plain_name(header: str) -> str:
+    """Return a column's name in lower case, with an underscore for each run of spaces."""
     return "_".join(header.casefold().split())
 
 
-class Cells(dict[str, Any]):
-    """A row whose columns answer to their names in any letter case and spacing."""
+class Cells(dict[str, JsonValue]):
+    """A row whose columns can be looked up in any letter case and spacing."""
 
-    def key_for(self, name: Any) -> Any:
-        if super().__contains__(name) or not isinstance(name, str):
+    def key_for(self, name: str) -> str:
+        """Return the column that `name` stands for, or `name` itself if there is none."""
+        if super().__contains__(name) or not isinstance(name, str):  # A user's function may pass any key.
             return name
-        return next((key for key in self if plain_name(key) == plain_name(name)), name)
+        wanted = plain_name(name)
+        for column in self:
+            if plain_name(column) == wanted:
+                return column
+        return name
 
-    def __contains__(self, name: Any) -> bool:
-        return super().__contains__(self.key_for(name))
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(self.key_for(name) if isinstance(name, str) else name)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> JsonValue:
         return super().__getitem__(self.key_for(name))
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: JsonValue) -> None:
         super().__setitem__(self.key_for(name), value)
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: JsonValue = None) -> JsonValue:
         return super().get(self.key_for(name), default)
 
 
 def read_table(file: TextIO, options: ReadOptions, usual_delimiter: str) -> Iterator[Block]:
+    """Read a table with a header. Unless the options or the file name its delimiter, it is guessed from the header."""
     csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_CHARACTERS))
     lines = iter(partial(file.readline, rows.MAX_ROW_CHARACTERS + 1), "")
-    delimiter, skipped = options.delimiter, 0
-    for first in lines:
-        if declared := re.fullmatch(r"sep=(.)\n", first):  # Excel's own way to name the delimiter.
-            delimiter = delimiter or declared[1]
-        elif first.strip(" \t\n,;"):
-            break
-        skipped += 1
-    else:
+    header_line, skipped_lines, declared_delimiter = _skip_to_header(lines)
+    if header_line is None:
         return
     try:
-        rows.check_decoded(first, options.encoding)
+        rows.check_decoded(header_line, options.encoding)
     except BadRow as fault:
-        raise PadlessError(f"{file.name}, row {skipped + 1}: {fault}") from None
-    unquoted = re.sub(r'"[^"]*"', "", first)
-    delimiter = delimiter or max(usual_delimiter + ",;\t|", key=unquoted.count)
+        raise PadlessError(f"{file.name}, row {skipped_lines + 1}: {fault}") from None
+    delimiter = options.delimiter or declared_delimiter or _guess_delimiter(header_line, usual_delimiter)
 
-    head = [first, *itertools.islice(lines, 1)]
+    head = [header_line, *itertools.islice(lines, 1)]
     is_spaced = _has_spaced_delimiters(head, delimiter, file.name)
-    records = _records(itertools.chain(head, lines), delimiter, skipped, file.name, is_spaced)
-    header = _header(*next(records, (0, [])), file.name)
-    waiting: list[tuple[int, list[str]]] = []
+    records = _records(itertools.chain(head, lines), delimiter, skipped_lines, file.name, is_spaced)
+    header_row, header_cells = next(records, (0, []))
+    header = _header(header_row, header_cells, file.name)
+    block_records: list[_Record] = []
     size = 0
-    for record in records:
-        waiting.append(record)
-        size += sum(map(len, record[1]))
+    for row, cells in records:
+        block_records.append((row, cells))
+        size += sum(map(len, cells))
         if size >= rows.BLOCK_SIZE:
-            yield Block(size, partial(_parse_records, waiting, header, options.encoding))
-            waiting, size = [], 0
-    yield Block(size, partial(_parse_records, waiting, header, options.encoding))
+            yield Block(size, partial(_parse_records, block_records, header, options.encoding))
+            block_records, size = [], 0
+    yield Block(size, partial(_parse_records, block_records, header, options.encoding))
+
+
+def _skip_to_header(lines: Iterator[str]) -> tuple[str | None, int, str | None]:
+    """Return the header's line if there is one, the number of lines above it, and any delimiter that they declare."""
+    skipped_lines = 0
+    delimiter = None
+    for line in lines:
+        if declaration := re.fullmatch(r"sep=(.)\n", line):  # This is Excel's way to name the delimiter.
+            delimiter = delimiter or declaration[1]
+        elif line.strip(" \t\n,;"):
+            return line, skipped_lines, delimiter
+        skipped_lines += 1
+    return None, skipped_lines, delimiter
+
+
+def _guess_delimiter(header_line: str, usual_delimiter: str) -> str:
+    """Return the delimiter that is most common outside quotes. The usual one wins a tie."""
+    unquoted = re.sub(r'"[^"]*"', "", header_line)
+    return max([usual_delimiter, ",", ";", "\t", "|"], key=unquoted.count)
 
 
 def _has_spaced_delimiters(head: list[str], delimiter: str, name: str) -> bool:
-    """Whether the header and the first row were typed as `a, b, c`, so that those spaces are not text."""
-    header, *others = (re.sub(r'"[^"]*("|$)', '"', line).split(delimiter)[1:] for line in head)
-    if not header or not all(cell.startswith(" ") for cell in header):
+    """Return whether the header and the first row were typed as `a, b, c`, so that those spaces are not text."""
+    header_cells = _cells_after_delimiters(head[0], delimiter)
+    if not header_cells or not all(cell.startswith(" ") for cell in header_cells):
         return False
-    if not all(cell.startswith((" ", '"')) for cells in others for cell in cells):
+    row_cells = _cells_after_delimiters(head[1], delimiter) if len(head) > 1 else []
+    if not all(cell.startswith((" ", '"')) for cell in row_cells):
         return False
-    if len(header) == 1 and f'{delimiter} "' not in head[-1]:
+    has_two_columns = len(header_cells) == 1
+    has_space_before_quote = f'{delimiter} "' in head[-1]
+    if has_two_columns and not has_space_before_quote:
         warn_once(f"In {name}, the space after each delimiter is kept, since a response may begin with one.")
         return False
     return True
 
 
-def _records(
-    lines: Iterator[str], delimiter: str, skipped: int, name: str, is_spaced: bool
-) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each record that is not blank, with the line on which it begins."""
-    row, size = skipped + 1, 0
+def _cells_after_delimiters(line: str, delimiter: str) -> list[str]:
+    """Return all of a line's cells but the first, with one quote in the place of each quoted text."""
+    return re.sub(r'"[^"]*("|$)', '"', line).split(delimiter)[1:]
+
+
+def _records(lines: Iterator[str], delimiter: str, skipped_lines: int, name: str, is_spaced: bool) -> Iterator[_Record]:
+    """Yield the records that are not blank. One may span several lines."""
+    row = skipped_lines + 1
+    record_size = 0
 
     def within_limit(line: str) -> str:
-        nonlocal size
-        if (size := size + len(line)) > rows.MAX_ROW_CHARACTERS:
+        nonlocal record_size
+        record_size += len(line)
+        if record_size > rows.MAX_ROW_CHARACTERS:
             raise PadlessError(f"{name}, row {row}: {rows.TOO_LARGE} Or close the quote that is left open.")
         return line
 
@@ -102,13 +133,15 @@ def _records(
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield row, cells
-            row, size = skipped + reader.line_num + 1, 0
+            row = skipped_lines + reader.line_num + 1
+            record_size = 0
     except csv.Error as error:
-        quotes = f"A quote is out of place or never closed ({error}). Quote the whole cell, and double those within."
-        raise PadlessError(f"{name}, row {row}: {quotes}") from None
+        cause = f"A quote is out of place or never closed ({error}). Quote the whole cell, and double those within."
+        raise PadlessError(f"{name}, row {row}: {cause}") from None
 
 
 def _header(row: int, cells: list[str], name: str) -> list[str]:
+    """Return the names of the columns. A column without a name has ""."""
     header = [cell.strip().strip('"') for cell in cells]
     seen = set()
     for column in filter(None, header):
@@ -118,14 +151,17 @@ def _header(row: int, cells: list[str], name: str) -> list[str]:
     return header
 
 
-def _parse_records(records: list[tuple[int, list[str]]], header: list[str], encoding: str) -> list[Row]:
+def _parse_records(records: list[_Record], header: list[str], encoding: str) -> list[Row]:
     return [(row, rows.attempt(_parse_record, cells, header, encoding)) for row, cells in records]
 
 
 def _parse_record(cells: list[str], header: list[str], encoding: str) -> Fields:
     rows.check_decoded("".join(cells), encoding)
-    columns = max((place for place, name in enumerate(header, 1) if name), default=0)
-    if len(cells) < columns or any(cell.strip() for cell in cells[columns:]):
+    columns = len(header)
+    while columns and not header[columns - 1]:  # Delimiters at the end of the header make no columns.
+        columns -= 1
+    has_extra_cells = any(cell.strip() for cell in cells[columns:])
+    if len(cells) < columns or has_extra_cells:
         raise BadRow(
             f"The row has {counted(len(cells), 'cell')}, but the header names {counted(columns, 'column')}. Put "
             "quotes around a cell that holds the delimiter or a line break. Check `delimiter`, "
