@@ -16,6 +16,7 @@ from helpers import EOS, ledger, loader, make_number_tokenizer, one_epoch, pairs
 from padless import PadlessError
 from padless.data.examples.finetuning import FinetuningEncoder
 from padless.data.store import chunks, merge
+from padless.util.disk import digest
 
 FORK = multiprocessing.get_context("fork")
 
@@ -168,4 +169,15 @@ def test_a_damaged_or_later_store_is_refused(numbers):
         loader(numbers, dataset)
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 99}))
     with pytest.raises(PadlessError, match="later padless"):
+        loader(numbers, dataset)
+
+
+def test_a_manifest_with_an_unknown_field_is_refused(numbers):
+    dataset = {"path": write_rows("a.jsonl", pairs(8))}
+    loader(numbers, dataset)
+    path = stores()[0] / "manifest.json"
+    manifest = {**json.loads(path.read_text()), "counts": {}}
+    del manifest["sum"]
+    path.write_text(json.dumps({**manifest, "sum": digest(manifest)}))
+    with pytest.raises(PadlessError, match=r"manifest\.json: version 2 has no field `counts`"):
         loader(numbers, dataset)

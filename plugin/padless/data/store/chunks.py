@@ -1,4 +1,4 @@
-"""Tokenising in chunks, which survive a kill and which any process that shares the cache may take."""
+"""Tokenises rows in chunks, which survive a kill, and which any process that shares the cache may make."""
 
 import itertools
 import json
@@ -22,82 +22,102 @@ from tqdm import tqdm
 from padless.data.examples.encoded import Encoded, RowLog, join
 from padless.data.examples.encoder import Encoder
 from padless.data.sources.rows import Block, Input
-from padless.util.disk import atomic_write, check_unchanged
+from padless.util.disk import Stamp, atomic_write, check_unchanged
 from padless.util.errors import PadlessError
 
 # Chunks start small, so that a small file keeps every core busy, and grow, so that a large one makes few files.
-_SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 18, 1 << 23
+_SMALLEST_CHUNK = 1 << 18
+_LARGEST_CHUNK = 1 << 23
 _ROWS_AT_ONCE = 1024
 
 
 class Chunk(NamedTuple):
+    """Consecutive blocks of rows, which one process tokenises and saves as one file."""
+
     number: int
-    blocks: list[tuple[int, Block]]  # Each with the index of its input.
+    blocks: list[tuple[int, Block]]  # Each block comes with the index of its input.
 
     @property
     def size(self) -> int:
         return sum(block.size for _, block in self.blocks)
 
 
+class _ChunkResult(NamedTuple):
+    """The outcome of trying to make a chunk. If it does not exist, another process is making it."""
+
+    number: int
+    size: int
+    exists: bool
+
+
 @dataclass(frozen=True)
 class Job:
-    """The making of one store."""
+    """The work of making one store in `folder`: its inputs, its encoder, and the files of its chunks."""
 
     folder: Path
     inputs: Sequence[Input]
     encoder: Encoder
     keeps_tokens: bool
-    stamps: Sequence[dict[Path, tuple[int, int]]]  # For each input, of its files as they were when they were hashed.
+    stamps: Sequence[dict[Path, Stamp]]  # The stamps that each input's files had when they were hashed.
 
     def check_unchanged(self, files: Iterable[int]) -> None:
-        for path, before in (each for file in files for each in self.stamps[file].items()):
-            check_unchanged(path, before)
+        """Raise an error if any of the inputs at these indices has changed since it was hashed."""
+        for file in files:
+            for path, before in self.stamps[file].items():
+                check_unchanged(path, before)
 
     @property
-    def workshop(self) -> Path:
+    def work_folder(self) -> Path:
+        """The folder that holds the chunks and the unfinished store. It is deleted when the store is whole."""
         return self.folder.with_name(f"{self.folder.name}.unfinished")
 
     @property
     def count_file(self) -> Path:
-        """Holds the number of chunks, once all exist."""
-        return self.workshop / "chunks.json"
+        """The file that holds the number of chunks. It is written once they all exist."""
+        return self.work_folder / "chunks.json"
 
     def chunk_file(self, number: int) -> Path:
-        return self.workshop / f"{number}.npz"
+        return self.work_folder / f"{number}.npz"
 
     def is_encoded(self) -> bool:
+        """Return whether every chunk has been made."""
         return self.count_file.exists() or self.folder.exists()
 
     def has(self, number: int) -> bool:
-        # In this order, since each of these is deleted only after the next has come to exist.
+        """Return whether a chunk has been made, even if it has since been merged and deleted."""
+        # The order of the checks matters, since each of these is deleted only after the next has come to exist.
         return self.chunk_file(number).exists() or self.is_encoded()
 
     def chunks(self) -> Iterator[Chunk]:
+        """Cut the inputs into chunks, in the same way in every process."""
         blocks: list[tuple[int, Block]] = []
-        number = size = before = 0
+        number = size = size_before = 0
         for file, source in enumerate(self.inputs):
             for block in self.encoder.blocks(source):
                 blocks.append((file, block))
                 size += block.size
-                if size >= min(max(before // 32, _SMALLEST_CHUNK), _LARGEST_CHUNK):
+                target_size = min(max(size_before // 32, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+                if size >= target_size:
                     yield Chunk(number, blocks)
-                    blocks, number, size, before = [], number + 1, 0, before + size
+                    number += 1
+                    size_before += size
+                    blocks, size = [], 0
         if blocks:
             yield Chunk(number, blocks)
 
     def encode(self, chunk: Chunk) -> bool:
-        """Whether the chunk now exists. If not, another process is making it."""
+        """Tokenise and save a chunk, and return whether it now exists. If not, another process is making it."""
         try:
             with FileLock(f"{self.chunk_file(chunk.number)}.lock", timeout=0):
                 if not self.has(chunk.number):
-                    encoded = join(list(self._parts(chunk)))
+                    encoded = join(list(self._encode_batches(chunk)))
                     self.check_unchanged({file for file, _ in chunk.blocks})  # Other rows must never be saved.
                     self._write(chunk.number, encoded)
         except Timeout:
             return False
         return True
 
-    def _parts(self, chunk: Chunk) -> Iterator[Encoded]:
+    def _encode_batches(self, chunk: Chunk) -> Iterator[Encoded]:
         for file, block in chunk.blocks:
             rows = iter(block.rows())
             while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
@@ -106,81 +126,106 @@ class Job:
     def _write(self, number: int, encoded: Encoded) -> None:
         row_log = json.dumps([encoded.row_log.counts, encoded.row_log.notes]).encode()
         arrays = {"records": encoded.records, "account": np.frombuffer(row_log, np.uint8)}
-        for name, array in ((each, getattr(encoded, each)) for each in ("tokens", "mask", "forks", "weights")):
-            if self.keeps_tokens and array is not None:
-                arrays[name] = array
+        if self.keeps_tokens:
+            optional = {
+                "tokens": encoded.tokens,
+                "mask": encoded.mask,
+                "forks": encoded.forks,
+                "weights": encoded.weights,
+            }
+            arrays.update({name: array for name, array in optional.items() if array is not None})
         with atomic_write(self.chunk_file(number)) as output:
             np.savez(output, **arrays)
 
     def read(self, number: int) -> Encoded:
+        """Load a chunk that has been saved."""
         try:
             return self._read(number)
         except (FileNotFoundError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise self.abandon(self.chunk_file(number)) from error
 
     def abandon(self, damaged: Path) -> PadlessError:
-        shutil.rmtree(self.workshop, ignore_errors=True)
+        """Delete the unfinished work, and return the error to raise for the file `damaged`."""
+        shutil.rmtree(self.work_folder, ignore_errors=True)
         return PadlessError(f"{damaged} is missing or damaged, so the unfinished store was deleted. Run again.")
 
     def _read(self, number: int) -> Encoded:
         with np.load(self.chunk_file(number)) as arrays:
-            ledger, notes = json.loads(arrays["account"].tobytes())
+            counts, notes = json.loads(arrays["account"].tobytes())
             tables = {name: arrays[name] for name in ("forks", "weights") if name in arrays}
-            row_log = RowLog(Counter(ledger), notes)
+            row_log = RowLog(Counter(counts), notes)
             return Encoded(arrays["records"], arrays.get("tokens"), arrays.get("mask"), row_log, **tables)
 
 
 def encode_all(job: Job) -> int:
-    """See that every chunk exists, and return how many there are."""
+    """Make every chunk that is missing, or wait for the process that is making it. Return the number of chunks."""
     while True:
         count, left_to_others = _one_pass(job)
         for number in left_to_others:
             if not job.has(number):
-                with FileLock(f"{job.chunk_file(number)}.lock"):
+                with FileLock(f"{job.chunk_file(number)}.lock"):  # This waits for the process that holds the lock.
                     pass
         if all(map(job.has, left_to_others)):  # Otherwise whoever took one has died or met a bad row.
             return count
 
 
 def _one_pass(job: Job) -> tuple[int, list[int]]:
-    sizes = [source.size for source in job.inputs]
-    total = None if None in sizes else sum(filter(None, sizes))
-    count, left_to_others = 0, []
+    """Try to make each chunk once. Return the number of chunks, and those that other processes had taken."""
+    count = 0
+    left_to_others = []
     is_quiet = os.environ.get("LOCAL_RANK", "0") != "0"
+    total = _total_size(job.inputs)
     with tqdm(desc="Tokenising", total=total, unit="B", unit_scale=True, delay=0.5, disable=is_quiet) as bar:
-        for number, size, exists in _results(job):
-            count = number + 1
-            bar.update(size)
-            if not exists:
-                left_to_others.append(number)
+        for result in _encode_chunks(job):
+            count = result.number + 1
+            bar.update(result.size)
+            if not result.exists:
+                left_to_others.append(result.number)
     return count, left_to_others
 
 
-def _results(job: Job) -> Iterator[tuple[int, int, bool]]:
-    chunks = itertools.takewhile(lambda _: not job.is_encoded(), job.chunks())
-    head = list(itertools.islice(chunks, 2))
+def _total_size(inputs: Sequence[Input]) -> int | None:
+    total = 0
+    for source in inputs:
+        size = source.size
+        if size is None:
+            return None
+        total += size
+    return total
+
+
+def _encode_chunks(job: Job) -> Iterator[_ChunkResult]:
+    """Try to make the chunks, in a pool of workers if there are several chunks and several cores."""
+    unread_chunks = itertools.takewhile(lambda _: not job.is_encoded(), job.chunks())
+    first_chunks = list(itertools.islice(unread_chunks, 2))
+    chunks = itertools.chain(first_chunks, unread_chunks)
     processes = _cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if len(head) < 2 or processes < 2 or multiprocessing.current_process().daemon:
-        for chunk in itertools.chain(head, chunks):
-            yield chunk.number, chunk.size, job.has(chunk.number) or job.encode(chunk)
-        return
-    # Forked, so that workers have the user's preprocessing function even if it cannot be pickled.
+    can_have_children = not multiprocessing.current_process().daemon
+    if len(first_chunks) > 1 and processes > 1 and can_have_children:
+        yield from _encode_in_pool(job, chunks, processes)
+    else:
+        for chunk in chunks:
+            exists = job.has(chunk.number) or job.encode(chunk)
+            yield _ChunkResult(chunk.number, chunk.size, exists)
+
+
+def _encode_in_pool(job: Job, chunks: Iterable[Chunk], processes: int) -> Iterator[_ChunkResult]:
+    # Workers are forked, so that they have the user's preprocessing function even if it cannot be pickled.
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (job,))
-    running: deque[tuple[int, int, Future[bool]]] = deque()
+    running: deque[Future[_ChunkResult]] = deque()
     try:
         _fork_workers(pool)
-        for chunk in itertools.chain(head, chunks):
+        for chunk in chunks:
             if job.has(chunk.number):
-                done: Future[bool] = Future()
-                done.set_result(True)
+                future: Future[_ChunkResult] = Future()
+                future.set_result(_ChunkResult(chunk.number, chunk.size, exists=True))
             else:
-                done = pool.submit(_encode_in_worker, chunk)
-            running.append((chunk.number, chunk.size, done))
-            if len(running) > 2 * processes:
-                number, size, done = running.popleft()
-                yield number, size, done.result()
-        for number, size, done in running:
-            yield number, size, done.result()
+                future = pool.submit(_encode_in_worker, chunk)
+            running.append(future)
+            if len(running) > 2 * processes:  # Chunks that wait for a worker take memory.
+                yield running.popleft().result()
+        for future in running:
+            yield future.result()
     except BrokenProcessPool:
         raise PadlessError("A tokenising process was killed, most likely for memory. Run again to go on.") from None
     finally:
@@ -188,8 +233,12 @@ def _results(job: Job) -> Iterator[tuple[int, int, bool]]:
 
 
 def _fork_workers(pool: ProcessPoolExecutor) -> None:
-    """Each worker has one core, and the tokenizer reads its setting as the process forks."""
-    name, before = "TOKENIZERS_PARALLELISM", os.environ.get("TOKENIZERS_PARALLELISM")
+    """Start the workers with the tokenizer's threads off.
+
+    Each worker has one core, and the tokenizer reads its setting as the process forks.
+    """
+    name = "TOKENIZERS_PARALLELISM"
+    before = os.environ.get(name)
     os.environ[name] = "false"
     try:
         pool.submit(int).result()  # The first task forks them all.
@@ -201,7 +250,9 @@ def _fork_workers(pool: ProcessPoolExecutor) -> None:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 _worker_job: Job
@@ -214,11 +265,11 @@ def _start_worker(job: Job) -> None:
 
 
 def _exit_with_parent() -> None:
-    """An orphan would wait for work for ever."""
+    """End this worker when its parent ends, since an orphan would wait for work for ever."""
     if parent := multiprocessing.parent_process():
         parent.join()
     os._exit(1)
 
 
-def _encode_in_worker(chunk: Chunk) -> bool:
-    return _worker_job.encode(chunk)
+def _encode_in_worker(chunk: Chunk) -> _ChunkResult:
+    return _ChunkResult(chunk.number, chunk.size, exists=_worker_job.encode(chunk))

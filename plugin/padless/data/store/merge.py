@@ -1,4 +1,4 @@
-"""Joining chunks into a store, which gets its name only when it is whole."""
+"""Joins chunks into a store, which gets its name only when it is whole."""
 
 import contextlib
 import json
@@ -6,123 +6,170 @@ import os
 import shutil
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, TypedDict
 
 import numpy as np
 import xxhash
 
-from padless.data.examples.encoded import RECORD
+from padless.data.examples.encoded import RECORD, Encoded
 from padless.data.store.chunks import Job
 from padless.data.store.lengths import count_lengths, write_by_length
-from padless.data.store.reader import BY_LENGTH, FORKS, MANIFEST, MASK, NOTES, RECORDS, STORE_VERSION, TOKENS, WEIGHTS
+from padless.data.store.reader import (
+    BY_LENGTH,
+    FORKS,
+    MANIFEST,
+    MASK,
+    NOTES,
+    RECORDS,
+    STORE_VERSION,
+    TOKENS,
+    WEIGHTS,
+    Manifest,
+)
 from padless.util.checked import write_sums
 from padless.util.disk import digest, digest_file, map_array, write_json
 from padless.util.errors import PadlessError
+from padless.util.json_value import JsonValue
 
 _APPENDED = (RECORDS, TOKENS, MASK, NOTES, FORKS, WEIGHTS)
 _BYTES_BETWEEN_SAVES = 1 << 28
+_LENGTHS_AT_ONCE = 1 << 20
+
+
+class _Progress(TypedDict):
+    """How far a merge has come. It is saved as JSON with these keys, so that a killed merge can go on."""
+
+    chunks: int  # How many chunks have been appended.
+    ledger: dict[str, int]  # Their counts of rows and tokens.
+    bytes: dict[str, int]  # The size of each file after them.
 
 
 def merge(job: Job, outside_digest: str | None) -> None:
-    """`outside_digest` stands for the tokens where the store does not hold them."""
-    draft = job.workshop / "store"
+    """Join a job's chunks into its store. `outside_digest` stands for the tokens if the store lacks them."""
+    draft = job.work_folder / "store"
     draft.mkdir(exist_ok=True)
-    ledger = _append_chunks(job, draft, _read_json(job, job.count_file))
-    if not ledger["trained"]:
-        raise _nothing_to_train(job, draft, ledger)
+    counts = _append_chunks(job, draft, _read_json(job, job.count_file))
+    if not counts["trained"]:
+        raise _nothing_to_train(job, draft, counts)
     lengths = map_array(draft / RECORDS, RECORD)["length"]
     histogram = count_lengths(lengths)
     with (draft / BY_LENGTH).open("wb") as output:
         write_by_length(lengths, histogram, output)
-        output.flush()
-        os.fsync(output.fileno())
-    # Empty tables are left out, so that the same tokens have the digest that version 1 gave them.
-    content = [TOKENS, MASK, *(name for name in (FORKS, WEIGHTS) if (draft / name).stat().st_size)]
-    manifest = {
-        "version": STORE_VERSION,
-        "dtype": job.encoder.tokenizer.dtype,
-        "digest": digest([_digest_lengths(lengths), outside_digest, *(digest_file(draft / n) for n in content)]),
-        "ledger": ledger,
-        "histogram": histogram.tolist(),
-        "bytes": {name: (draft / name).stat().st_size for name in (*_APPENDED, BY_LENGTH)},
-        "made_from": [source.name for source in job.inputs[:10]],
-    }
-    for name in (*_APPENDED, BY_LENGTH):
+        _sync(output)
+    files = (*_APPENDED, BY_LENGTH)
+    manifest = Manifest(
+        version=STORE_VERSION,
+        dtype=job.encoder.tokenizer.dtype,
+        digest=_digest_content(draft, lengths, outside_digest),
+        ledger=counts,
+        histogram=histogram.tolist(),
+        bytes={name: (draft / name).stat().st_size for name in files},
+        made_from=[source.name for source in job.inputs[:10]],
+    )
+    for name in files:
         write_sums(draft / name)
     write_json(draft / MANIFEST, {**manifest, "sum": digest(manifest)})
     draft.rename(job.folder)
-    shutil.rmtree(job.workshop, ignore_errors=True)
+    shutil.rmtree(job.work_folder, ignore_errors=True)
 
 
-def _append_chunks(job: Job, draft: Path, count: int) -> Counter[str]:
-    """Chunks are deleted once their copy is safe, so that the disk never holds the store twice."""
-    saved = job.workshop / "merged.json"
-    progress: dict[str, Any] = {"chunks": 0, "ledger": {}, "bytes": dict.fromkeys(_APPENDED, 0)}
-    if saved.exists():
-        progress = _read_json(job, saved)
-    ledger = Counter[str](progress["ledger"])
+def _append_chunks(job: Job, draft: Path, chunk_count: int) -> Counter[str]:
+    """Append the chunks to the files in `draft`, and return their counts of rows and tokens.
+
+    Chunks are deleted once their copy is safe, so that the disk never holds the store twice.
+    """
+    progress_file = job.work_folder / "merged.json"
+    progress = _Progress(chunks=0, ledger={}, bytes=dict.fromkeys(_APPENDED, 0))
+    if progress_file.exists():
+        progress = _read_json(job, progress_file)
+    counts = Counter(progress["ledger"])
     token_bytes = np.dtype(job.encoder.tokenizer.dtype).itemsize
     with contextlib.ExitStack() as stack:
-        files = {name: stack.enter_context((draft / name).open("ab")) for name in _APPENDED}
+        files: dict[str, BinaryIO] = {name: stack.enter_context((draft / name).open("ab")) for name in _APPENDED}
         for name, file in files.items():
-            if file.tell() < progress["bytes"].get(name, 0):  # Truncating would fill it up with zeros.
+            saved_size = progress["bytes"].get(name, 0)
+            if file.tell() < saved_size:  # Truncating would fill it up with zeros.
                 raise job.abandon(draft / name)
-            file.seek(file.truncate(progress["bytes"].get(name, 0)))
-        for number in range(progress["chunks"], count):
+            file.truncate(saved_size)
+            file.seek(saved_size)
+        for number in range(progress["chunks"], chunk_count):
             chunk = job.read(number)
-            if chunk.tokens is not None:
-                chunk.move(files[TOKENS].tell() // token_bytes)
-            arrays = {
-                RECORDS: chunk.records,
-                TOKENS: chunk.tokens,
-                MASK: chunk.mask,
-                FORKS: chunk.forks,
-                WEIGHTS: chunk.weights,
-            }
-            for name, array in arrays.items():
-                if array is not None:
-                    files[name].write(array.data)
-            notes = sorted(chunk.row_log.notes, key=lambda note: (note["file"], note["row"]))
-            files[NOTES].writelines(f"{json.dumps(note)}\n".encode() for note in notes)
-            ledger.update(chunk.row_log.counts)
+            _append_chunk(chunk, files, token_bytes)
+            counts.update(chunk.row_log.counts)
 
             sizes = {name: file.tell() for name, file in files.items()}
-            if number == count - 1 or sum(sizes.values()) - sum(progress["bytes"].values()) > _BYTES_BETWEEN_SAVES:
+            unsaved_bytes = sum(sizes.values()) - sum(progress["bytes"].values())
+            if number == chunk_count - 1 or unsaved_bytes > _BYTES_BETWEEN_SAVES:
                 for file in files.values():
-                    file.flush()
-                    os.fsync(file.fileno())
-                merged, progress = progress["chunks"], {"chunks": number + 1, "ledger": ledger, "bytes": sizes}
-                write_json(saved, progress)
-                for old in range(merged, number + 1):
-                    job.chunk_file(old).unlink(missing_ok=True)
+                    _sync(file)
+                newly_saved = range(progress["chunks"], number + 1)
+                progress = _Progress(chunks=number + 1, ledger=counts, bytes=sizes)
+                write_json(progress_file, progress)
+                for saved_number in newly_saved:
+                    job.chunk_file(saved_number).unlink(missing_ok=True)
     for name, size in progress["bytes"].items():
         if not (draft / name).exists() or (draft / name).stat().st_size != size:
             raise job.abandon(draft / name)
-    return ledger
+    return counts
 
 
-def _read_json(job: Job, path: Path) -> Any:
+def _append_chunk(chunk: Encoded, files: dict[str, BinaryIO], token_bytes: int) -> None:
+    if chunk.tokens is not None:
+        chunk.move(files[TOKENS].tell() // token_bytes)
+    arrays = {
+        RECORDS: chunk.records,
+        TOKENS: chunk.tokens,
+        MASK: chunk.mask,
+        FORKS: chunk.forks,
+        WEIGHTS: chunk.weights,
+    }
+    for name, array in arrays.items():
+        if array is not None:
+            files[name].write(array.data)
+    notes = sorted(chunk.row_log.notes, key=lambda note: (note["file"], note["row"]))
+    files[NOTES].writelines(f"{json.dumps(note)}\n".encode() for note in notes)
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _read_json(job: Job, path: Path) -> JsonValue:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise job.abandon(path) from error
 
 
+def _digest_content(draft: Path, lengths: np.ndarray, outside_digest: str | None) -> str:
+    """Return the digest of a store's sequences, by which a checkpoint knows its data."""
+    names = [TOKENS, MASK]
+    # Empty tables are left out, so that the same tokens have the digest that version 1 gave them.
+    names += [name for name in (FORKS, WEIGHTS) if (draft / name).stat().st_size]
+    file_digests = [digest_file(draft / name) for name in names]
+    return digest([_digest_lengths(lengths), outside_digest, *file_digests])
+
+
 def _digest_lengths(lengths: np.ndarray) -> str:
     hasher = xxhash.xxh3_128()
-    for first in range(0, len(lengths), 1 << 20):
-        hasher.update(lengths[first : first + (1 << 20)].tobytes())
+    for start in range(0, len(lengths), _LENGTHS_AT_ONCE):
+        hasher.update(lengths[start : start + _LENGTHS_AT_ONCE].tobytes())
     return hasher.hexdigest()
 
 
-def _nothing_to_train(job: Job, draft: Path, ledger: Counter[str]) -> PadlessError:
-    name = job.inputs[0].name + (" and the files with it" if len(job.inputs) > 1 else "")
+def _nothing_to_train(job: Job, draft: Path, counts: Counter[str]) -> PadlessError:
+    """Return the error for a store with no trained token, which tells what became of the first row."""
+    name = job.inputs[0].name
+    if len(job.inputs) > 1:
+        name += " and the files with it"
     with (draft / NOTES).open("rb") as notes:
-        first = json.loads(notes.readline() or "null")
-    if first is None:
+        first_line = notes.readline()
+    if not first_line:
         return PadlessError(f"There are no rows to train on in {name}. Check the path, and that the file is not empty.")
+    note = json.loads(first_line)
     return PadlessError(
-        f"None of the rows in {name} is left to train on, of {ledger['rows']:,} in all. "
-        f"Row {first['row']} was {first['fate']}: "
-        f"{first['reason'].rstrip('.')}. Check the data, `max_seq_len` and `truncate_field`."
+        f"None of the rows in {name} is left to train on, of {counts['rows']:,} in all. "
+        f"Row {note['row']} was {note['fate']}: "
+        f"{note['reason'].rstrip('.')}. Check the data, `max_seq_len` and `truncate_field`."
     )

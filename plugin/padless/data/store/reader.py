@@ -1,4 +1,4 @@
-"""A prepared source, read through pages that ranks and workers share."""
+"""Reads a store, through memory-mapped pages that ranks and workers share."""
 
 import bisect
 import json
@@ -6,9 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
+import numpy.typing as npt
 
 from padless.data.examples.encoded import FORK, RECORD, WEIGHT, Example, Tokens
 from padless.data.sources.rows import Input
@@ -17,121 +18,182 @@ from padless.data.store.lengths import LengthIndex
 from padless.util.checked import CheckedArray
 from padless.util.disk import check_unchanged, digest, stamp
 from padless.util.errors import PadlessError
+from padless.util.json_value import JsonValue
 
 # The layout is in docs/architecture.md. To change it, add a version and go on reading this one.
 STORE_VERSION = 2
 
 MANIFEST = "manifest.json"
-RECORDS, TOKENS, MASK, NOTES, BY_LENGTH = "sequences.bin", "tokens.bin", "mask.bin", "notes.jsonl", "by_length.bin"
-FORKS, WEIGHTS = "forks.bin", "weights.bin"  # From version 2.
-_CHECKED_AT_ONCE = 1 << 24  # A file this small takes milliseconds, and then costs nothing for each read.
+RECORDS = "sequences.bin"
+TOKENS = "tokens.bin"
+MASK = "mask.bin"
+NOTES = "notes.jsonl"
+BY_LENGTH = "by_length.bin"
+FORKS = "forks.bin"  # From version 2.
+WEIGHTS = "weights.bin"  # From version 2.
+
+_CHECKED_AT_ONCE = 1 << 24  # Checking a file this small takes milliseconds, and then each read costs nothing.
+_MAX_OPEN_ARRAYS = 256  # Each memory map holds a file descriptor, and a corpus has thousands of files.
 _REBUILD = "Delete that folder to rebuild it."
 
 
-class Store:
-    def __init__(self, folder: Path, inputs: Sequence[Input]) -> None:
-        self.folder, self.inputs = folder, inputs
-        manifest = _read_manifest(folder)
-        self.counts: Counter[str] = Counter(manifest["ledger"])
-        self.digest: str = manifest["digest"]
+class Manifest(TypedDict):
+    """The content of a store's manifest, without its checksum. These keys are stored, so they never change."""
 
-        def checked(name: str, dtype: Any) -> CheckedArray:
+    version: int
+    dtype: str  # The type of the token ids.
+    digest: str  # A hash of the sequences.
+    ledger: dict[str, int]  # The counts of rows and tokens.
+    histogram: list[int]  # How many sequences have each length.
+    bytes: dict[str, int]  # The size of each file.
+    made_from: list[str]  # The names of the first few inputs.
+
+
+class Store:
+    """The tokenised sequences of one source. Each has a `RECORD` of where its tokens lie and which row it is from.
+
+    Attributes:
+        counts: The counts of rows and tokens, by what became of them.
+        digest: A hash of the sequences, by which a checkpoint knows its data.
+        fed_tokens: How many tokens the sequences have in all.
+        weighed_tokens: How many of them count toward the source's share of a mixture.
+        lengths: The index of the sequences' lengths.
+    """
+
+    def __init__(self, folder: Path, inputs: Sequence[Input]) -> None:
+        self.folder = folder
+        self.inputs = inputs
+        manifest = _read_manifest(folder)
+        self.counts = Counter(manifest["ledger"])
+        self.digest = manifest["digest"]
+
+        def open_array(name: str, dtype: npt.DTypeLike) -> CheckedArray:
             array = CheckedArray(folder / name, dtype, _REBUILD, has_sums=manifest["version"] > 1)
             if array.unchecked.nbytes <= _CHECKED_AT_ONCE:
                 array.whole()
             return array
 
-        self._records, self._ids = checked(RECORDS, RECORD), checked(TOKENS, manifest["dtype"])
-        self._mask = checked(MASK, bool) if manifest["bytes"][MASK] else None
-        self._notes = checked(NOTES, np.uint8)
-        forks, weights = (  # Copies, since they are searched at every read.
-            checked(name, dtype).whole().copy() if name in manifest["bytes"] else np.empty(0, dtype)
-            for name, dtype in ((FORKS, FORK), (WEIGHTS, WEIGHT))
-        )
-        self._tokens = Tokens(self._ids.unchecked, self._mask.unchecked if self._mask else None, forks, weights)
-        self._arrays: dict[int, np.ndarray] = {}
+        def load_table(name: str, dtype: npt.DTypeLike) -> np.ndarray:
+            if name not in manifest["bytes"]:
+                return np.empty(0, dtype)
+            return open_array(name, dtype).whole().copy()  # It is copied, since it is searched at every read.
+
+        self._records = open_array(RECORDS, RECORD)
+        self._ids = open_array(TOKENS, manifest["dtype"])
+        self._mask = open_array(MASK, bool) if manifest["bytes"][MASK] else None
+        self._notes = open_array(NOTES, np.uint8)
+        mask = None if self._mask is None else self._mask.unchecked
+        self._tokens = Tokens(self._ids.unchecked, mask, load_table(FORKS, FORK), load_table(WEIGHTS, WEIGHT))
+
+        # The tokens of a `TokenArray` stay in the user's file, and the records point into that.
         self._is_in_place = isinstance(inputs[0], TokenArray)
-        self._stamps = [stamp(each.paths[0].stat()) for each in inputs] if self._is_in_place else []
-        # A mix shares out all the tokens of text, and the trained tokens of fine-tuning data.
-        self._weighed = "length" if self._mask is None else "trained"
-        weights = self._records.unchecked[self._weighed]
+        self._input_stamps = [stamp(source.paths[0].stat()) for source in inputs] if self._is_in_place else []
+        self._input_arrays: dict[int, np.ndarray] = {}
+
+        # A mixture shares out all the tokens of text, and the trained tokens of fine-tuning data.
+        is_text = self._mask is None
+        self._weight_field = "length" if is_text else "trained"
         self.fed_tokens = self.counts["trained"] + self.counts["context"]
-        self.weighed_tokens = self.fed_tokens if self._mask is None else self.counts["trained"]
-        self.lengths = LengthIndex(np.array(manifest["histogram"]), checked(BY_LENGTH, "<i8"), weights)
+        self.weighed_tokens = self.fed_tokens if is_text else self.counts["trained"]
+        weights = self._records.unchecked[self._weight_field]
+        self.lengths = LengthIndex(np.array(manifest["histogram"]), open_array(BY_LENGTH, "<i8"), weights)
 
     def __len__(self) -> int:
         return len(self._records)
 
     @property
     def records(self) -> np.ndarray:
-        """All of them, which takes a pass over their file."""
+        """All the records. Checking them takes a pass over their file."""
         return self._records.whole()
 
     @property
     def tokens(self) -> np.ndarray:
-        """Likewise."""
+        """All the token ids. Checking them takes a pass over their file."""
         return self._ids.whole()
 
     def records_of(self, numbers: np.ndarray | int) -> np.ndarray:
+        """Return the records of the sequences at these indices."""
         return self._records[numbers]
 
     def weights_of(self, numbers: np.ndarray) -> np.ndarray:
-        return self._records[numbers][self._weighed]
+        """Return how many tokens of each of these sequences count toward the source's share of a mixture."""
+        return self._records[numbers][self._weight_field]
 
     def tokens_for(self, records: np.ndarray) -> np.ndarray:
-        """All the tokens, of which only those of these records may be read."""
+        """Return the array of all token ids, in which only those of these records are checked and may be read."""
         self._ids.check(records["offset"], records["length"])
         return self._ids.unchecked
 
     def sequences_of(self, records: np.ndarray) -> list[Example]:
+        """Return the examples that these records describe."""
         if self._is_in_place:
-            spans = zip(records["offset"].tolist(), (records["offset"] + records["length"]).tolist(), strict=True)
-            files = records["file"].tolist()
-            for file in set(files):  # A map of a file that has shrunk kills the process.
-                check_unchanged(self.inputs[file].paths[0], self._stamps[file])
-            return [Example(self._array(file)[a:b], None) for file, (a, b) in zip(files, spans, strict=True)]
-        for array in filter(None, (self._ids, self._mask)):
-            array.check(records["offset"], records["length"])
+            return self._read_in_place(records)
+        starts, lengths = records["offset"], records["length"]
+        if self._ids:
+            self._ids.check(starts, lengths)
+        if self._mask:
+            self._mask.check(starts, lengths)
         return self._tokens.sequences(records)
 
     def numbers_of(self, file: int, first_row: int, last_row: int) -> range:
-        """The sequences made from these rows."""
+        """Return the indices of the sequences made from an input's rows `first_row` to `last_row`, both included."""
 
-        def place(number: int) -> tuple[int, int]:
-            record = self._records[number]
+        def origin_of(index: int) -> tuple[int, int]:
+            record = self._records[index]
             return int(record["file"]), int(record["row"])
 
-        every = range(len(self))
-        first = bisect.bisect_left(every, (file, first_row), key=place)
-        return range(first, bisect.bisect_right(every, (file, last_row), first, key=place))
+        indices = range(len(self))
+        start = bisect.bisect_left(indices, (file, first_row), key=origin_of)
+        stop = bisect.bisect_right(indices, (file, last_row), start, key=origin_of)
+        return range(start, stop)
 
-    def notes(self) -> Iterator[dict[str, Any]]:
-        """The rows that were truncated, dropped or skipped."""
+    def notes(self) -> Iterator[dict[str, JsonValue]]:
+        """Yield a note on each row that was truncated, dropped, skipped or flagged."""
         for line in re.finditer(b".+", self._notes.whole().data):
             note = json.loads(line[0])
             yield {**note, "file": self.inputs[note["file"]].name}
 
-    def _array(self, file: int) -> np.ndarray:
-        if file not in self._arrays:
-            if len(self._arrays) >= 256:  # Each map holds a file descriptor, and a corpus has thousands of files.
-                del self._arrays[next(iter(self._arrays))]
+    def _read_in_place(self, records: np.ndarray) -> list[Example]:
+        files = records["file"].tolist()
+        for file in set(files):  # A memory map of a file that has shrunk kills the process.
+            check_unchanged(self.inputs[file].paths[0], self._input_stamps[file])
+        starts = records["offset"]
+        spans = zip(files, starts.tolist(), (starts + records["length"]).tolist(), strict=True)
+        return [Example(self._input_array(file)[start:end], None) for file, start, end in spans]
+
+    def _input_array(self, file: int) -> np.ndarray:
+        if file not in self._input_arrays:
+            if len(self._input_arrays) >= _MAX_OPEN_ARRAYS:
+                oldest = next(iter(self._input_arrays))
+                del self._input_arrays[oldest]
             source = self.inputs[file]
             assert isinstance(source, TokenArray)
-            self._arrays[file] = source.open().reshape(-1)
-        return self._arrays[file]
+            self._input_arrays[file] = source.open().reshape(-1)
+        return self._input_arrays[file]
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path) -> Manifest:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["version"] <= STORE_VERSION:
-            if (manifest["version"] > 1 or "sum" in manifest) and manifest.pop("sum") != digest(manifest):
-                raise ValueError("the checksum of its manifest does not match")
-            for name, size in manifest["bytes"].items():
-                if (folder / name).stat().st_size != size:
-                    raise ValueError(f"{name} should have {size} bytes")
+        is_known_version = manifest["version"] <= STORE_VERSION
+        if is_known_version:
+            _verify_manifest(manifest, folder)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PadlessError(f"The store in {folder} is damaged, by its {MANIFEST}: {error}. {_REBUILD}") from None
-    if manifest["version"] > STORE_VERSION:
+    if not is_known_version:
         raise PadlessError(f"The store in {folder} was written by a later padless. Upgrade, or delete that folder.")
     return manifest
+
+
+def _verify_manifest(manifest: dict[str, JsonValue], folder: Path) -> None:
+    """Take the checksum out of a manifest, and raise `ValueError` if the manifest or the files' sizes are wrong."""
+    has_checksum = manifest["version"] > 1 or "sum" in manifest
+    if has_checksum:
+        checksum = manifest.pop("sum")
+        if checksum != digest(manifest):
+            raise ValueError("the checksum of its manifest does not match")
+    if unknown_fields := sorted(manifest.keys() - Manifest.__annotations__.keys()):
+        raise ValueError(f"version {manifest['version']} has no field `{unknown_fields[0]}`")
+    for name, size in manifest["bytes"].items():
+        if (folder / name).stat().st_size != size:
+            raise ValueError(f"{name} should have {size} bytes")
