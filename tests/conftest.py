@@ -20,7 +20,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from helpers import LOADERS_WITH_WORKERS, ROOT, SMOLLM2, make_number_tokenizer, save_tiny_llama, write_rows
-from padless.model.runner import FlatRunner
+from padless.batching import fed_model
 from padless.util.errors import forget_warnings
 
 settings.register_profile(
@@ -34,7 +34,7 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PADLESS_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     forget_warnings()
-    monkeypatch.setattr(FlatRunner, "_latest", None)
+    monkeypatch.setattr(fed_model, "_latest", None)
     yield
     while LOADERS_WITH_WORKERS:  # Left to the garbage collector, each worker takes five seconds to stop.
         LOADERS_WITH_WORKERS.pop()._iterator = None

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -63,7 +64,9 @@ def test_many_ranks_with_shared_prefixes_agree_on_their_microbatches(numbers, mo
     monkeypatch.setattr(padless.batching.loader, "has_peers", lambda: can_ask)
     monkeypatch.setattr(padless.batching.steps, "has_peers", lambda: can_ask)
     monkeypatch.setattr(padless.batching.steps, "rank_and_world_size", lambda: (0, 20))
-    monkeypatch.setattr(padless.batching.microbatches, "reduce_over_ranks", lambda own, _: asked.append(own[0]) or own)
+    monkeypatch.setattr(
+        padless.batching.microbatches, "gather_integers", lambda own: asked.append(own[0]) or np.array([own])
+    )
     keys = {"global_batch_size": 21, "microbatch_size": 1, "world_size": 20, "share_prefixes": True}
     by_rank = [next(iter(steps_of(numbers, rank=rank, **keys))) for rank in range(20)]
     assert len(asked) == 20

@@ -91,7 +91,7 @@ def test_dealing_and_splitting_lose_nothing_and_keep_the_budget(lengths, ranks, 
             sizes, packs, ranks, packs_a_rank=each if packing else None, tokens_a_rank=40 * each, forest=forest
         )
         loads = loads_by_rank(sizes, sizes // 2, forest, owners, ranks)
-        count = max(load.needed(40 * micro, is_shared=shares) for load in loads)
+        count = max(load.microbatches_needed(40 * micro, is_shared=shares) for load in loads)
         placed = []
         for own, load in zip(sequences_by_rank(owners, ranks), loads, strict=True):
             parts = load.split(40 * micro, count, is_shared=shares)

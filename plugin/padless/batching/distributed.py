@@ -6,41 +6,47 @@ import itertools
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import distributed
 
 from padless.util.errors import PadlessError, log
 
+T = TypeVar("T")
 _FOR_EVER = datetime.timedelta(days=20)  # Near the most that the store's clock takes.
 _TIME_TO_BE_HEARD = datetime.timedelta(seconds=20)
-
-_meetings = itertools.count()
+_meeting_numbers = itertools.count()
 
 
 def rank_and_world_size() -> tuple[int, int]:
+    """Return those of torch's default process group, or 0 and 1 if there is none."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1
 
 
 def has_peers() -> bool:
+    """Tell whether other processes take part in the run. Ranks that are simulated in one process do not count."""
     return rank_and_world_size()[1] > 1
 
 
-def reduce_over_ranks(values: list[int], operation: str) -> list[int]:
-    """`operation` is `MAX` or `SUM`."""
+def gather_integers(values: list[int]) -> np.ndarray:
+    """Return every rank's values, in a row for each rank. All ranks call this together."""
     if not has_peers():
-        return values
-    tensor = torch.tensor(values, device="cpu")
+        return np.array([values])
+    rank, world_size = rank_and_world_size()
+    table = torch.zeros((world_size, len(values)), dtype=torch.int64, device="cpu")
+    table[rank] = torch.tensor(values, device="cpu")
     if "cpu:" not in distributed.get_backend_config():
-        tensor = tensor.to(torch.accelerator.current_accelerator())
-    distributed.all_reduce(tensor, getattr(distributed.ReduceOp, operation))
-    return tensor.tolist()
+        table = table.to(torch.accelerator.current_accelerator())
+    distributed.all_reduce(table)
+    return table.cpu().numpy()
 
 
-def gather_objects(value: Any) -> list[Any]:
+def gather_objects(value: T) -> list[T]:
+    """Return every rank's value, in the order of the ranks. All ranks call this together."""
     values = [value] * rank_and_world_size()[1]
     if has_peers():
         distributed.all_gather_object(values, value)
@@ -58,8 +64,8 @@ def all_finish_together() -> Iterator[None]:
         yield
         return
     store = distributed.distributed_c10d._get_default_store()
-    name = f"padless/{next(_meetings)}"
-    arrived, failure, heard = f"{name}/arrived", f"{name}/failure", f"{name}/heard"
+    meeting = f"padless/{next(_meeting_numbers)}"
+    arrived, failure, heard = f"{meeting}/arrived", f"{meeting}/failure", f"{meeting}/heard"
     try:
         yield
     except Exception as error:
@@ -77,8 +83,8 @@ def all_finish_together() -> Iterator[None]:
         raise PadlessError(message)
 
 
-def _wait_for(store: Any, key: str) -> str:
-    """In a thread, since signals such as Ctrl-C do not interrupt the store's own wait."""
+def _wait_for(store: "distributed.Store", key: str) -> str:
+    """Wait for a key in a thread, since signals such as Ctrl-C do not interrupt the store's own wait."""
     result: Future[str] = Future()
 
     def wait() -> None:

@@ -14,46 +14,46 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from padless.batching.collators import Collator, collator_factory, filler
 from padless.batching.distributed import all_finish_together, has_peers
+from padless.batching.fed_model import FedModel, default_model
 from padless.batching.flat import LOSS_WEIGHTS, Batch, is_flat
 from padless.batching.layout import LayoutOptions
-from padless.batching.metadata import METADATA, BatchMetadata, with_host_copy
+from padless.batching.metadata import METADATA, BatchMetadata, with_host_copy, with_metadata
 from padless.batching.microbatches import Splitter
 from padless.batching.ranks import count_data_ranks
-from padless.batching.splitting import Load
 from padless.batching.state import Wording, load_state, save_state
 from padless.batching.timeline import Position
 from padless.config.loader import LoaderConfig
-from padless.feeds.feed import REFERENCE, RankSequences
+from padless.data.examples.encoded import Example
+from padless.feeds.feed import REFERENCE
 from padless.feeds.opening import open_feed
 from padless.feeds.warnings import ledger_warnings, row_warnings
-from padless.model.runner import FlatRunner
 from padless.util.errors import PadlessError, warn_once
 
 
-def make_batch(own: RankSequences, collator: Collator, epoch: int, *, has_pairs: bool = False) -> Batch:
-    sequences, sources = own.sequences, own.sources
-    if has_trees := any(each.forks for each in sequences):
-        examples = [each.sequences() for each in own.sequences]
-        sequences = [sequence for paths in examples for sequence in paths]
-        sources = [source for source, paths in zip(own.sources, examples, strict=True) for _ in paths]
+def make_batch(
+    examples: list[Example], sources: list[int], collator: Collator, epoch: int = 0, *, keeps_groups_whole: bool = False
+) -> Batch:
+    """Collate some examples, given the source of each. Without any, the batch is filler."""
+    groups = [example.sequences() for example in examples] if any(example.forks for example in examples) else None
+    sequences = [sequence for group in groups for sequence in group] if groups else examples
     batch, targets = collator(sequences, epoch) if sequences else (filler(collator), [])
-    metadata = BatchMetadata([len(each.tokens) for each in sequences], targets, sources)
-    if has_trees:
-        metadata.is_later = [number > 0 for paths in examples for number in range(len(paths))]
-        metadata.repeated = [common for each in own.sequences for _, common in ((0, 0), *each.forks)]
-    metadata.peers, metadata.step_targets, metadata.counts = own.peers, own.step_targets, own.counts
-    metadata.origins = own.origins
-    if has_pairs:
-        metadata.has_pairs, metadata.keys = True, [each.key() for each in sequences]
-        metadata.weights = [1.0 if each.weights is None else float(each.weights[each.mask][0]) for each in sequences]
-    elif any(each.weights is not None for each in sequences):
+    metadata = BatchMetadata([len(sequence.tokens) for sequence in sequences], targets, sources)
+    metadata.keeps_groups_whole = keeps_groups_whole
+    if groups:
+        metadata.examples = [number for number, group in enumerate(groups) for _ in group]
+        metadata.sources = [sources[number] for number in metadata.examples]
+        metadata.is_first = [index == 0 for group in groups for index in range(len(group))]
+        metadata.repeated = [common for example in examples for _, common in ((0, 0), *example.forks)]
+    if any(sequence.weights is not None for sequence in sequences):
         if not is_flat(batch):
             raise weights_need_flat_rows()
-        weights = [
-            np.ones(len(each.tokens), np.float32) if each.weights is None else each.weights for each in sequences
-        ]
-        batch[LOSS_WEIGHTS] = torch.from_numpy(np.concatenate(weights))[None]
-    return {**batch, METADATA: metadata}
+        batch[LOSS_WEIGHTS] = torch.from_numpy(np.concatenate(list(map(_token_weights, sequences))))[None]
+    batch[METADATA] = metadata
+    return batch
+
+
+def _token_weights(sequence: Example) -> np.ndarray:
+    return np.ones(len(sequence.tokens), np.float32) if sequence.weights is None else sequence.weights
 
 
 def weights_need_flat_rows() -> PadlessError:
@@ -66,16 +66,15 @@ def weights_need_flat_rows() -> PadlessError:
 class RankBatches(Dataset):
     """All ranks make one together."""
 
-    # Which weights a preference loss is measured against: those of the run, and those that the model now has.
-    reference: dict[str, Any] | None = None
-    settled_reference: dict[str, Any] | None = None
+    objective_state: dict[str, Any] | None = None  # What the objective keeps in checkpoints, such as DPO's reference.
+    prepared_state: dict[str, Any] | None = None  # The same, as it was when the objective was last prepared.
 
     def __init__(
         self, config: LoaderConfig, tokenizer: Any, global_batch_size: int, rank: int, world_size: int
     ) -> None:
         if tokenizer is None:
             raise PadlessError("padless needs a tokenizer. In a YAML, add the top-level `tokenizer` key.")
-        dataset = config.dataset
+        self.config, dataset = config, config.dataset
         self.data_ranks = count_data_ranks(world_size, dataset.replication)
         self.data_rank, self._replica = divmod(rank, dataset.replication)
         self.collator = collator_factory(config.keys.collator)(config.collator, tokenizer)
@@ -90,7 +89,9 @@ class RankBatches(Dataset):
             if config.is_padded and any(store.counts["weighted_replies"] for store in self.feed.prepare()):
                 raise weights_need_flat_rows()
         self._lock = threading.Lock()  # A feed keeps what it has last worked out.
-        self.split = Splitter(self.collator, dataset.max_seq_len, shares_prefixes=config.shares_prefixes)
+        self.split = Splitter(
+            self.collator, dataset.max_seq_len, finds_prefixes=config.shares_prefixes, replication=dataset.replication
+        )
 
     def __len__(self) -> int:
         return self.steps_in(self.feed.course.resumed_at.epoch)
@@ -106,30 +107,50 @@ class RankBatches(Dataset):
         )
         if self.data_ranks == 1:  # There is nobody to ask.
             metadata = batch[METADATA]
-            metadata.peers, metadata.step_targets = [Load(metadata.lengths, metadata.targets)], metadata.loss_terms
+            metadata.rank_loads, metadata.step = [], metadata.own_counts
         return batch
 
     def of_rank(self, data_rank: int, position: Position) -> Batch:
         with self._lock:
             own = self.feed.for_rank(*position, data_rank, self.data_ranks)
-            return make_batch(own, self.collator, position.epoch, has_pairs=self.feed.config.has_pairs)
+            whole = self.config.dataset.keeps_groups_whole
+            batch = make_batch(own.sequences, own.sources, self.collator, position.epoch, keeps_groups_whole=whole)
+            return with_metadata(batch, rank_loads=own.peers, step=own.step, counts=own.counts, origins=own.origins)
 
-    def options_without_trainer(self, runner: FlatRunner | None = None) -> LayoutOptions | None:
-        """Of the model that is fed, where no trainer says which that is."""
-        keys, runner = self.feed.config.keys, runner or FlatRunner.latest()
-        if runner is not None:
-            return runner.layout_options(runner.backbone.inner.training and not keys.evaluation)
+    def examples(self) -> Iterator[list[Example]]:
+        """Yield every example of the data once, in the order of the files, some at a time."""
+        return ([item.sequence for item in items] for items in self.feed.scan())
+
+    def example_count(self) -> int | None:
+        """Count the examples of the data, if that is known without reading it."""
+        return sum(map(len, self.feed.known_stores() or ())) or None
+
+    def microbatches(self, examples: list[Example], options: LayoutOptions) -> list[Batch]:
+        """Collate any examples into the smallest microbatches that training has. All ranks call this together."""
+        whole = self.config.dataset.keeps_groups_whole
+        return self.split(
+            make_batch(examples, [0] * len(examples), self.collator, keeps_groups_whole=whole), 1, options
+        )
+
+    def layout_options(self, model: FedModel | None = None) -> LayoutOptions | None:
+        """Return those of the model that is fed, if one is known, where no trainer says which that is."""
+        model = model or default_model()
+        if model is not None:
+            return model.layout_options()
+        keys = self.config.keys
         return LayoutOptions(bool(keys.share_prefixes)) if keys.given("share_prefixes") else None
 
     def save_state(self, position: Position) -> dict[str, Any]:
         with self._lock:
             fingerprint = self.feed.fingerprint(position)
-        return save_state(position, {**fingerprint, **({REFERENCE: self.reference} if self.reference else {})})
+        return save_state(
+            position, {**fingerprint, **({REFERENCE: self.objective_state} if self.objective_state else {})}
+        )
 
     def load_state(self, state: Any, wording: Wording) -> Position:
         with self._lock:
             position = load_state(state, self.feed, wording)
-        self.reference = json.loads(state["fingerprint"]).get(REFERENCE) or self.reference
+        self.objective_state = json.loads(state["fingerprint"]).get(REFERENCE) or self.objective_state
         return position
 
 

@@ -1,80 +1,120 @@
-"""What a batch holds, in plain numbers that need no device to read."""
+"""What a batch holds, in plain numbers that can be read without waiting for a device."""
 
 import copy
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from padless.batching.flat import is_flat
+from padless.batching.flat import Batch, is_flat
 from padless.batching.layout import HostCopy, LayoutOptions
 from padless.batching.splitting import Load
 
-METADATA = "padless"  # Its key in a batch.
+METADATA = "padless"  # The key of the metadata in a batch.
+_PER_SEQUENCE = ("lengths", "targets", "sources", "examples", "is_first", "repeated")
+
+
+class StepCounts(NamedTuple):
+    """The size of a whole step, over all ranks."""
+
+    targets: int = 0
+    sequences: int = 0
+    groups: int = 0
 
 
 class BatchMetadata:
-    """`lengths`, `targets` and `sources` have an entry for each sequence. Filler has none.
+    """The counts of a batch or a microbatch. Its lists have an entry for each sequence, and filler has none.
 
-    Not a dataclass, since FSDP would walk through one in search of tensors.
+    This is not a dataclass, since FSDP would walk through one in search of tensors.
     """
 
-    peers: list[Load] | None = None  # What each rank has, if that is known without asking.
-    step_targets: int | None = None  # The `loss_terms` of all ranks, likewise.
-    counts: Counter[str] | None = None  # Of rows that were tokenised only now, or of a skipped step.
-    has_pairs: bool = False  # Its sequences alternate: chosen, rejected.
-    is_replica: bool = False  # Another rank has the same batch, and counts it.
-    is_skipped: bool = False  # `skip_steps` names its step.
-    origins: np.ndarray | None = None  # Of a whole batch: each example's `file` in its source, `row` and `start`.
-    indices: list[int] | None = None  # Of a microbatch that is not the whole batch: its sequences' numbers in that.
+    keeps_groups_whole: bool = False  # Whether an example's sequences must stay in one microbatch.
+    step: StepCounts | None = None  # None until the other ranks' counts are known.
+    rank_loads: list[Load] | None = None  # What each rank holds, where that is known without asking them.
+    counts: Counter[str] | None = None  # What was lost of rows that were tokenised just now, or with a skipped step.
+    is_replica: bool = False  # Whether another rank has the same batch, and counts it.
+    is_skipped: bool = False  # Whether `skip_steps` names the batch's step.
+    origins: np.ndarray | None = None  # In a whole batch, each example's `file` in its source, `row` and `start`.
+    indices: list[int] | None = None  # In a part of a batch, where its sequences stand in the whole.
     host_copy: HostCopy | None = None
-    loss_scale: float = 1.0  # What `FlatModel` multiplies the microbatch's mean loss by.
+    # A model multiplies its part of the step's loss by this, to undo what the trainer will do to the loss.
+    loss_scale: float = 1.0
     # Composer divides by a step's targets, so a step without any reports one, whose loss is zero.
     targets_against_zero_division: int = 0
 
     def __init__(self, lengths: list[int], targets: list[int], sources: list[int]) -> None:
         self.lengths, self.targets, self.sources = lengths, targets, sources
-        # Of an example with several sequences: whether this is a later one, and how many tokens it repeats.
-        self.is_later, self.repeated = [False] * len(lengths), [0] * len(lengths)
-        # Of a pair's sequences: each one's `Seq.key`, and the weight of the pair.
-        self.keys, self.weights = [0] * len(lengths), [1.0] * len(lengths)
+        self.examples = list(range(len(lengths)))  # The index of the sequence's example in the rank's whole batch.
+        self.is_first = [True] * len(lengths)  # Whether the sequence is the first of its example.
+        self.repeated = [0] * len(lengths)  # The tokens that it has in common with the one before in its example.
+
+    @property
+    def groups(self) -> np.ndarray:
+        """For each sequence, the index of its example among those of this microbatch."""
+        return np.unique(np.array(self.examples, np.int64), return_inverse=True)[1]
+
+    @property
+    def own_counts(self) -> StepCounts:
+        """This batch's part of the step's counts. A group counts where its first sequence is."""
+        return StepCounts(sum(self.targets), len(self.lengths), sum(self.is_first))
+
+    @property
+    def step_counts(self) -> StepCounts:
+        """The counts of the whole step. A batch that knows of no other rank is a step by itself."""
+        return self.step or self.own_counts
 
     @property
     def loss_terms(self) -> int:
-        """How many the loss is the mean of."""
-        return len(self.lengths) // 2 if self.has_pairs else sum(self.targets)
+        """How many terms of the step's mean loss this batch holds: its groups if those are whole, else its targets."""
+        return sum(self.is_first if self.keeps_groups_whole else self.targets)
 
     @property
-    def own_tokens(self) -> list[int]:
-        """Each token of an example counts once."""
+    def step_loss_terms(self) -> int:
+        """How many terms the step's mean loss has, over all ranks."""
+        return self.step_counts.groups if self.keeps_groups_whole else self.step_counts.targets
+
+    @property
+    def loss_share(self) -> float:
+        """The weight of this batch's mean loss in that of the step."""
+        return self.loss_terms / max(self.step_loss_terms, 1)
+
+    @property
+    def distinct_tokens(self) -> list[int]:
+        """The tokens of each sequence, without those that an earlier sequence of its example has too."""
         return [length - repeated for length, repeated in zip(self.lengths, self.repeated, strict=True)]
 
-    def select(self, chosen: list[int]) -> "BatchMetadata":
-        names = ("lengths", "targets", "sources", "is_later", "repeated", "keys", "weights")
-        lists = {name: [getattr(self, name)[each] for each in chosen] for name in names}
-        return BatchMetadata([], [], []).replace(has_pairs=self.has_pairs, indices=chosen, **lists)
+    def select(self, indices: list[int]) -> "BatchMetadata":
+        """Return the metadata of a microbatch that holds these sequences."""
+        selected = BatchMetadata([], [], [])
+        for name in _PER_SEQUENCE:
+            values = getattr(self, name)
+            setattr(selected, name, [values[index] for index in indices])
+        selected.keeps_groups_whole, selected.indices = self.keeps_groups_whole, indices
+        return selected
 
-    def replace(self, **values: Any) -> "BatchMetadata":
-        other = copy.copy(self)
-        vars(other).update(values)
-        return other
+    def replace(self, **values: object) -> "BatchMetadata":
+        """Return a copy with other values for some attributes."""
+        changed = copy.copy(self)
+        vars(changed).update(values)
+        return changed
 
-    def __deepcopy__(self, memo: Any) -> "BatchMetadata":
-        return self  # Composer copies every microbatch, and nothing changes a tally.
-
-
-def with_metadata(batch: Mapping[str, Any], **values: Any) -> dict[str, Any]:
-    return {**batch, METADATA: batch[METADATA].replace(**values)}
+    def __deepcopy__(self, memo: object) -> "BatchMetadata":
+        return self  # Composer copies every microbatch, and nothing changes the metadata.
 
 
-def with_host_copy(
-    batch: dict[str, Any], options: LayoutOptions | None = None, budget: int | None = None
-) -> dict[str, Any]:
-    """A flat batch with its host's copy, which is laid out at once if the model's `options` are known."""
+def with_metadata(batch: Mapping[str, object], **values: object) -> Batch:
+    """Return a copy of the batch whose metadata has these values."""
+    metadata = batch[METADATA]
+    assert isinstance(metadata, BatchMetadata)
+    return {**batch, METADATA: metadata.replace(**values)}
+
+
+def with_host_copy(batch: Batch, options: LayoutOptions | None = None, budget: int | None = None) -> Batch:
+    """Attach the host's copy to a flat batch, and lay it out at once if the model's `options` are known."""
     if not is_flat(batch):
         return batch
-    row = HostCopy(batch, budget)
+    host_copy = HostCopy(batch, budget)
     if options is not None:
-        row.layout(options)
-    return with_metadata(batch, host_copy=row)
+        host_copy.layout(options)
+    return with_metadata(batch, host_copy=host_copy)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from padless.batching.collators import BUILT_IN
-from padless.batching.distributed import has_peers, rank_and_world_size, reduce_over_ranks
+from padless.batching.distributed import gather_integers, has_peers, rank_and_world_size
+from padless.batching.fed_model import FedModel
 from padless.batching.flat import Batch
 from padless.batching.loader import BatchLoader, Positions, RankBatches
-from padless.batching.metadata import METADATA, with_metadata
+from padless.batching.metadata import METADATA, StepCounts, with_metadata
 from padless.batching.state import Wording
 from padless.batching.timeline import Position
 from padless.config.loader import KINDS, parse_loader
@@ -74,21 +75,20 @@ class Steps:
                 raise PadlessError(f"`{name}` must be a whole number from 1, not {value!r}.")
         if rank not in range(world_size):
             raise PadlessError(f"`rank` must be from 0 to {world_size - 1}, not {rank!r}.")
-        runners = (each.runner for each in model.modules() if hasattr(each, "runner")) if model else ()
-        self._runner = next(iter(runners), None)
-        if model is not None and self._runner is None:
+        self._model = next((part for part in model.modules() if isinstance(part, FedModel)), None) if model else None
+        if model is not None and self._model is None:
             raise PadlessError(f"`model` must be a `FlatModel`, not {type(model).__name__}.")
         self._config = parse_loader(KINDS[kind], {"dataset": dataset, **keys}, "Steps")
-        self._batches = RankBatches(self._config, tokenizer, global_batch_size, rank, world_size)
-        self._batches.feed.course.set_length(parse_duration(max_duration), 0)
-        self._batches.feed.course.require_duration()
-        self._loader = BatchLoader(self._batches, Positions(self._batches))
+        self.batches = RankBatches(self._config, tokenizer, global_batch_size, rank, world_size)
+        self.batches.feed.course.set_length(parse_duration(max_duration), 0)
+        self.batches.feed.course.require_duration()
+        self._loader = BatchLoader(self.batches, Positions(self.batches))
         self._microbatch_size = microbatch_size or 1
         self._after_last_given = self._first_not_done = Position()
 
     def __len__(self) -> int:
         """All the steps of the current epoch."""
-        return self._batches.steps_in(self.epoch)
+        return self.batches.steps_in(self.epoch)
 
     @property
     def epoch(self) -> int:
@@ -97,10 +97,10 @@ class Steps:
 
     def __iter__(self) -> Iterator[Step]:
         """A step is done once its microbatches have been gone through. One that was only looked at comes again."""
-        if self._batches.settled_reference not in (None, self._batches.reference):
+        if self.batches.prepared_state not in (None, self.batches.objective_state):
             raise PadlessError("This state has another reference. Call `compute_reference` after loading it.")
         epoch, first = Position() if self._config.keys.evaluation else self._first_not_done
-        for number, batch in enumerate(self._loader.read(Position(epoch, first), self._batches.steps_in(epoch)), first):
+        for number, batch in enumerate(self._loader.read(Position(epoch, first), self.batches.steps_in(epoch)), first):
             self._after_last_given = following = self._normalised(Position(epoch, number + 1))
 
             def mark_done(following: Position = following) -> None:
@@ -112,36 +112,32 @@ class Steps:
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. It resumes after the last step that was given out, on any number of ranks."""
-        return self._batches.save_state(self._after_last_given)
+        return self.batches.save_state(self._after_last_given)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        position = self._batches.load_state(state, _WORDING)
+        position = self.batches.load_state(state, _WORDING)
         self._after_last_given = self._first_not_done = self._normalised(position)
 
     def _normalised(self, position: Position) -> Position:
-        return self._batches.feed.timeline.normalised(position)
+        return self.batches.feed.timeline.normalised(position)
 
     def _step(self, batch: Batch, position: Position, when_done: Callable[[], None]) -> Step:
         if batch[METADATA].is_skipped:
             return Step([], 0, when_done)
         batch = self._with_step_counts(batch, position)
-        targets = batch[METADATA].step_targets
-        # DDP and FSDP average the ranks' gradients.
-        scale = self._batches.data_ranks / max(targets, 1)
-        options = self._batches.options_without_trainer(self._runner)
-        parts = self._batches.split(batch, self._microbatch_size, options)
-        return Step(
-            [with_metadata(part, loss_scale=scale * part[METADATA].loss_terms) for part in parts], targets, when_done
-        )
+        options = self.batches.layout_options(self._model)
+        # DDP and FSDP average the ranks' gradients, which the scale undoes.
+        parts = self.batches.split(batch, self._microbatch_size, options, loss_scale=self.batches.data_ranks)
+        return Step(parts, parts[0][METADATA].step_loss_terms, when_done)
 
     def _with_step_counts(self, batch: Batch, position: Position) -> Batch:
         """The store knows the other ranks' targets, unless rows are tokenised late or the collator picks its own."""
-        metadata, data_ranks, collator = batch[METADATA], self._batches.data_ranks, self._config.collator
-        if data_ranks == 1 or (metadata.peers and collator.name in BUILT_IN and not collator.mlm_probability):
+        metadata, data_ranks, collator = batch[METADATA], self.batches.data_ranks, self._config.collator
+        if data_ranks == 1 or (metadata.step and collator.name in BUILT_IN and not collator.mlm_probability):
             return batch
         if has_peers():
-            (total,) = reduce_over_ranks([metadata.loss_terms], "SUM")
-            return with_metadata(batch, step_targets=total * data_ranks // rank_and_world_size()[1])
-        peers = [self._batches.of_rank(rank, position) for rank in range(data_ranks)]
-        total = sum(each[METADATA].loss_terms for each in peers)
-        return with_metadata(batch, step_targets=total, peers=list(map(self._batches.split.load_of, peers)))
+            total = gather_integers(list(metadata.own_counts)).sum(0) * data_ranks // rank_and_world_size()[1]
+            return with_metadata(batch, step=StepCounts(*total.tolist()))
+        peers = [self.batches.of_rank(rank, position) for rank in range(data_ranks)]
+        step = StepCounts(*map(sum, zip(*(peer[METADATA].own_counts for peer in peers), strict=True)))
+        return with_metadata(batch, step=step, rank_loads=list(map(self.batches.split.load_of, peers)))

@@ -113,7 +113,7 @@ def losses(options: Namespace, host: Host) -> Outcome:
     run = with_history(config.open(config.roles("train")[0], 1), config, options.checkpoint, has_trained=True)
     tables = read_losses(folder, run.feed.config.dataset.cache, options.steps)
     most_listed = options.rows or (1000 if options.json else 10)
-    found = survey(tables, options.source, most_listed, has_pairs=run.feed.config.has_pairs)
+    found = survey(tables, options.source, most_listed, has_pairs=run.feed.config.dataset.keeps_groups_whole)
     if options.plot:
         last = max(int(each[:, 0].max(initial=1)) for each in found.by_source.values())
         plots.plot_losses(found.by_source, stage_report(run, last), options.plot)

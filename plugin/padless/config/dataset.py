@@ -5,7 +5,7 @@ import datetime
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import platformdirs
 from pydantic import Field, PrivateAttr, field_validator, model_validator
@@ -119,6 +119,10 @@ class OrderKeys(Keys):
 
 
 class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
+    # Whether the sequences of an example must stay in one microbatch, and what `padless show` calls each of them.
+    keeps_groups_whole: ClassVar[bool] = False
+    sequence_names: ClassVar[tuple[str, ...]] = ()
+
     max_seq_len: int = Field(ge=3)
     format: Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tokens"] | None = None
     encoding: str = "utf-8"
@@ -246,6 +250,9 @@ class FinetuningConfig(DatasetConfig):
 
 
 class PreferenceConfig(FinetuningConfig):
+    keeps_groups_whole: ClassVar[bool] = True
+    sequence_names: ClassVar[tuple[str, ...]] = ("chosen", "rejected")
+
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     chosen_template: str | None = None
     rejected_template: str | None = None

@@ -82,10 +82,6 @@ class LoaderConfig:
         return self.keys.collator == "padded"
 
     @property
-    def has_pairs(self) -> bool:
-        return isinstance(self.dataset, PreferenceConfig)
-
-    @property
     def padded_row_tokens(self) -> int:
         """An encoder and a decoder each have `max_seq_len` to themselves."""
         return self.dataset.max_seq_len * (2 if self.collator.is_encoder_decoder else 1)
@@ -127,7 +123,7 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
     )
     if dataset.given("shuffle_seed") and not (dataset.shuffle or samples_streams or config.collator.mlm_probability):
         warn_once("`shuffle_seed` has no effect without `shuffle: true`.")
-    if config.has_pairs and keys.collator != "padding_free":
+    if dataset.keeps_groups_whole and keys.collator != "padding_free":
         raise PadlessError(f"In `{where}`: pairs are trained on flat rows only. Remove `collator`.")
     if config.is_padded and dataset.packing:
         raise PadlessError(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from padless.batching.metadata import StepCounts
 from padless.batching.splitting import Load
 from padless.batching.timeline import Position, Timeline
 from padless.batching.windows import Window
@@ -31,7 +32,7 @@ class RankSequences(NamedTuple):
     sequences: list[Example]
     sources: list[int]
     peers: list[Load] | None = None  # What each rank has, if that is known without asking.
-    step_targets: int | None = None  # Of all ranks, likewise.
+    step: StepCounts | None = None  # Of all ranks, likewise.
     counts: Counter[str] | None = None  # Of rows that were tokenised only now, or of a skipped step.
     origins: np.ndarray | None = None  # For each sequence, a record with its `file` in the source, `row` and `start`.
 
@@ -107,7 +108,7 @@ class Feed(ABC):
             number = self.timeline.steps_before(Position(epoch, step)) + 1
             lost = f"{counted(counts['skipped_sequences'], 'sequence')} of {counts['skipped_tokens']:,} tokens"
             warn_once(f"Step {number} is skipped, which leaves out {lost}.")
-        return RankSequences([], [], [Load([], [])] * world_size, 0, counts)
+        return RankSequences([], [], [Load([], [])] * world_size, StepCounts(), counts)
 
     def left_out(self, skipped: Position) -> Counter[str]:
         lengths = self._lengths_of_step(skipped)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from padless.batching.metadata import StepCounts
 from padless.batching.prefixes import Forest, find_prefixes_in
 from padless.batching.ranks import assign_ranks, sequences_by_rank
 from padless.batching.splitting import Load, load_of, loads_by_rank
@@ -70,7 +71,7 @@ class PreparedFeed(Feed):
         if world_size == 1:
             return self._rank_sequences(numbers)
         if not len(numbers):
-            return RankSequences([], [], [Load([], [])] * world_size, 0)
+            return RankSequences([], [], [Load([], [])] * world_size, StepCounts())
         records = self.catalogue().records(numbers)[1]
         owners, forest = self._deal(numbers, packs, world_size, Position(epoch, step))
         lengths, targets = (records[name].astype(np.int64) for name in ("length", self._may_be_targets))
@@ -80,8 +81,13 @@ class PreparedFeed(Feed):
             peers = [self.load_of(numbers[own]) for own in sequences_by_rank(owners, world_size)]
         else:
             peers = loads_by_rank(lengths, targets, forest, owners, world_size)
-        loss_terms = len(numbers) if self.config.has_pairs else int(targets.sum())
-        return self._rank_sequences(numbers[owners == rank])._replace(peers=peers, step_targets=loss_terms)
+        sequences = (
+            sum(len(each.sequences()) for each in self.catalogue().read(numbers)[0])
+            if self._has_trees
+            else len(numbers)
+        )
+        counts = StepCounts(int(targets.sum()), sequences, len(numbers))
+        return self._rank_sequences(numbers[owners == rank])._replace(peers=peers, step=counts)
 
     def _rank_sequences(self, numbers: np.ndarray) -> RankSequences:
         sequences, sources, records = self.catalogue().read(numbers)
@@ -90,7 +96,9 @@ class PreparedFeed(Feed):
     def load_of(self, numbers: np.ndarray) -> Load:
         paths = [path for each in self.catalogue().read(numbers)[0] for path in each.sequences()]
         tokens, targets = [each.tokens for each in paths], [int(each.trained().sum()) for each in paths]
-        return load_of(tokens, targets, shares=self._shares_prefixes, has_pairs=self.config.has_pairs)
+        sizes = [len(each.forks) + 1 for each in self.catalogue().read(numbers)[0]]
+        whole = self.config.dataset.keeps_groups_whole
+        return load_of(tokens, targets, sizes if whole else None, finds_prefixes=self._shares_prefixes)
 
     def owners(self, sequences: np.ndarray, packs: np.ndarray, world_size: int, position: Position) -> np.ndarray:
         return self._deal(sequences, packs, world_size, position)[0]

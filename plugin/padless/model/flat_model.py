@@ -1,6 +1,7 @@
 """A transformers model for the microbatches of `padless.Steps`."""
 
 import inspect
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from padless.batching.flat import is_flat
+from padless.batching.layout import LayoutOptions
 from padless.batching.metadata import METADATA
 from padless.model.device import to_device
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
@@ -30,6 +32,11 @@ class FlatModel(nn.Module):
             model.get_base_model() if hasattr(model, "peft_type") else model, share_prefixes
         )
         self.training = model.training  # `from_pretrained` gives a model in eval mode.
+        self.runner.model = weakref.ref(self)
+        self.runner.make_latest()
+
+    def layout_options(self) -> LayoutOptions:
+        return self.runner.layout_options(self.model.training)
 
     def _make_runner(self, inner: nn.Module, share_prefixes: Sharing) -> FlatRunner:
         return FlatRunner(self._language_backbone(inner), share_prefixes)
@@ -87,7 +94,7 @@ class FlatModel(nn.Module):
         metadata = microbatch.get(METADATA)
         if metadata is not None and output.get("loss") is not None:
             # A stock model's mean over no targets is NaN.
-            output["loss"] = (
-                output["loss"] if any(metadata.targets) else output["loss"].nan_to_num()
-            ) * metadata.loss_scale
+            output["loss"] = (output["loss"] if any(metadata.targets) else output["loss"].nan_to_num()) * (
+                metadata.loss_share * metadata.loss_scale
+            )
         return output

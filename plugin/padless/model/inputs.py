@@ -41,7 +41,7 @@ class FlatInputs:
         if layout.target_index is not None and layout.sequence_of_target is not None:
             index = to_device(layout.target_index, device)
             self.targets = to_device(batch["labels"], device)[0, index]
-            if LOSS_WEIGHTS in batch:
+            if LOSS_WEIGHTS in batch and not getattr(batch.get(METADATA), "keeps_groups_whole", False):
                 self.weights = to_device(batch[LOSS_WEIGHTS], device)[0, index].float()
             if layout.target_index[0] == 0:
                 self.targets = torch.full_like(self.targets, IGNORED)

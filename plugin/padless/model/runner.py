@@ -1,12 +1,12 @@
 """Running flat rows with every shortcut that is exact for the model. `FlatModel` and Composer's wrappers share it."""
 
-import weakref
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from padless.batching.fed_model import note_model
 from padless.batching.layout import LayoutOptions
 from padless.batching.metadata import METADATA
 from padless.model.backbone import Backbone
@@ -35,7 +35,7 @@ def wrong_kind_of_batch(*, has_pairs: bool) -> PadlessError:
 
 class FlatRunner:
     takes_pairs = False
-    _latest: ClassVar["weakref.ref[FlatRunner] | None"] = None
+    model: Any = None
 
     def __init__(self, backbone: Backbone, share_prefixes: Sharing) -> None:
         if not isinstance(share_prefixes, bool) and share_prefixes != "always":
@@ -46,12 +46,8 @@ class FlatRunner:
         self.make_latest()
 
     def make_latest(self) -> None:
-        FlatRunner._latest = weakref.ref(self)
-
-    @classmethod
-    def latest(cls) -> "FlatRunner | None":
-        """The one that was made or run last. A loader that is told of no model takes it for the one that it feeds."""
-        return cls._latest() if cls._latest else None
+        if self.model is not None:
+            note_model(self.model())
 
     def run_check(self, model: nn.Module, device: torch.device) -> None:
         """All ranks call this together, once the model is on its device, sharded and in its precision."""
@@ -90,7 +86,7 @@ class FlatRunner:
         self, model: nn.Module, batch: Mapping[str, Any], device: torch.device, *, is_training: bool, needs_logits: bool
     ) -> FlatPass:
         self.make_latest()
-        if (has_pairs := getattr(batch.get(METADATA), "has_pairs", False)) != self.takes_pairs:
+        if (has_pairs := getattr(batch.get(METADATA), "keeps_groups_whole", False)) != self.takes_pairs:
             raise wrong_kind_of_batch(has_pairs=has_pairs)
         if self.abilities is None:
             self.run_check(model, device)

@@ -31,7 +31,7 @@ class FlatDPO(FlatModel):
         """All ranks call this before training: after sharding and loading any state, and under the same autocast."""
         if self.runner.reference:
             live = Live(self, self.runner, self, self._device())
-            self.runner.reference.compute([each._batches for each in steps], live, is_at_start=True)
+            self.runner.reference.compute([each.batches for each in steps], live, is_at_start=True)
             if hasattr(self, "reshard"):  # FSDP2 keeps the root's weights gathered until a backward pass.
                 self.reshard()
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from padless.batching.distributed import gather_objects, rank_and_world_size, reduce_over_ranks
-from padless.batching.loader import RankBatches, make_batch
+from padless.batching.distributed import gather_integers, gather_objects, rank_and_world_size
+from padless.batching.layout import HostCopy
+from padless.batching.loader import RankBatches
 from padless.batching.metadata import METADATA
 from padless.data.examples.encoded import Example
-from padless.feeds.feed import RankSequences
 from padless.model.backbone import Backbone
 from padless.model.device import autocast_dtype, is_sharded
 from padless.model.patching import patched_attributes
@@ -26,6 +26,14 @@ from padless.util.disk import digest
 from padless.util.errors import PadlessError, warn_once
 
 Opener = Callable[[], contextlib.AbstractContextManager[Candidate]]
+
+
+def sequence_keys(batch: Mapping[str, Any]) -> list[int]:
+    if not batch[METADATA].lengths:
+        return []
+    row = batch[METADATA].host_copy or HostCopy(batch)
+    masks = np.split(row.is_target, row.bounds[1:-1])
+    return [Example(tokens, mask).key() for tokens, mask in zip(row.sequences(), masks, strict=True)]
 
 
 class Reference:
@@ -51,7 +59,7 @@ class Reference:
         self, loaders: Sequence[RankBatches], live: Live, *, is_at_start: bool, checkpoint: str | None = None
     ) -> None:
         """All ranks call this together. At the start, the model has the starting weights, perhaps from `checkpoint`."""
-        saved = next((each.reference for each in loaders if each.reference), None)
+        saved = next((each.objective_state for each in loaders if each.objective_state), None)
         if saved and saved != self.origin:
             self.origin, self._table, self._known = saved, Table(), weakref.WeakSet()
         with contextlib.ExitStack() as stack:
@@ -68,7 +76,7 @@ class Reference:
                 self._fill(batches, live, open_once)
                 self._known.add(batches)
         for batches in loaders:
-            batches.reference = batches.settled_reference = self.origin
+            batches.objective_state = batches.prepared_state = self.origin
 
     @contextlib.contextmanager
     def _settle(self, live: Live, is_at_start: bool, checkpoint: str | None) -> Iterator[Candidate]:
@@ -120,23 +128,23 @@ class Reference:
         precision = autocast_dtype(live.device), next((each.param_dtype for each in sharded if each), None)
         dtype = next(live.root.parameters()).dtype
         key = [REFERENCE_VERSION, self.origin["weights"], self.origin["config"], precision, dtype]
-        return batches.feed.config.dataset.cache / "references" / digest(key)
+        return batches.config.dataset.cache / "references" / digest(key)
 
     def _fill(self, batches: RankBatches, live: Live, candidate: Callable[[], Candidate]) -> None:
         """Ranks take turns through the pairs, and tell each other what they find, since caches may be apart."""
         rank, world_size = rank_and_world_size()
-        replication = batches.feed.config.dataset.replication if world_size > 1 else 1
+        replication = batches.config.dataset.replication if world_size > 1 else 1
         folder, found = self._folder(batches, live), []
         self._table.read(folder)
-        total = sum(map(len, batches.feed.known_stores() or ())) or None
+        total = batches.example_count()
         with tqdm(desc="Reference", total=total, unit=" pairs", delay=1, disable=rank > 0) as progress:
-            for items in batches.feed.scan():
-                own = [each.sequence for each in items[rank // replication :: world_size // replication]]
+            for items in batches.examples():
+                own = items[rank // replication :: world_size // replication]
                 keys = [path.key() for pair in own for path in pair.sequences()]
                 known = entries_of(keys, self._table.look_up(keys))
                 is_missing = np.isnan(known["log_prob"]).reshape(-1, 2).any(1)
                 parts, end = [known[~is_missing.repeat(2)]], progress.n + len(items)
-                if reduce_over_ranks([int(is_missing.any())], "MAX")[0]:
+                if gather_integers([int(is_missing.any())]).any():
                     missing = [pair for pair, lacks in zip(own, is_missing, strict=True) if lacks]
                     for entries in self._score(missing, batches, candidate()):
                         self._table.write(folder, entries)
@@ -148,11 +156,10 @@ class Reference:
 
     def _score(self, pairs: list[Example], batches: RankBatches, candidate: Candidate) -> Iterator[np.ndarray]:
         """In microbatches of one row, which fit wherever training does."""
-        batch = make_batch(RankSequences(pairs, [0] * len(pairs)), batches.collator, 0, has_pairs=True)
         modes = [(each, "training", False) for each in candidate.runner.backbone.inner.modules()]
-        for microbatch in batches.split(batch, 1, candidate.runner.layout_options(False)):
+        for microbatch in batches.microbatches(pairs, candidate.runner.layout_options(False)):
             with torch.no_grad(), patched_attributes((self, "is_computing", True), *modes):
-                keys = microbatch[METADATA].keys
+                keys = sequence_keys(microbatch)
                 log_probs = -candidate.forward(microbatch).sequence_losses[: len(keys)].float().cpu().numpy()
                 torch.clear_autocast_cache()  # It holds copies of the weights that lead no gradient back.
             if not np.isfinite(log_probs).all():

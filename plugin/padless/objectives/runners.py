@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 from transformers.utils import ModelOutput
 
-from padless.batching.layout import LayoutOptions
+from padless.batching.flat import LOSS_WEIGHTS
+from padless.batching.layout import HostCopy, LayoutOptions
 from padless.batching.metadata import METADATA, BatchMetadata
 from padless.config.model import DPOKeys
 from padless.model.backbone import Backbone
@@ -19,7 +20,7 @@ from padless.model.flat_pass import FlatOutput, FlatPass
 from padless.model.inputs import FlatInputs
 from padless.model.runner import FlatRunner, Sharing
 from padless.objectives.losses import Answers, choose_loss
-from padless.objectives.reference import Reference
+from padless.objectives.reference import Reference, sequence_keys
 
 
 @dataclass
@@ -39,9 +40,12 @@ class PairRunner(FlatRunner):
         super().__init__(backbone, share_prefixes)
         backbone.switch_off_dropout()
 
-    def _output(self, output: FlatOutput, metadata: BatchMetadata, losses: Tensor, rewards: Tensor) -> PairOutput:
+    def _output(self, output: FlatOutput, batch: Mapping[str, Any], losses: Tensor, rewards: Tensor) -> PairOutput:
         """Filler has no pair. Its loss is a sum of nothing, which still gives every weight a gradient."""
-        losses = losses * to_device(np.array(metadata.weights[::2], np.float32), losses.device)
+        if LOSS_WEIGHTS in batch:
+            row = HostCopy(batch)
+            targets = np.flatnonzero(row.is_target)
+            losses = losses * batch[LOSS_WEIGHTS][0, targets[np.searchsorted(targets, row.bounds[:-1:2])]].to(losses)
         loss = losses.sum() / max(len(losses), 1) + (0 if output.router_loss is None else output.router_loss)
         rewards = rewards.detach()
         return PairOutput(loss, losses.detach(), rewards[::2], rewards[1::2], output.computed_tokens)
@@ -64,12 +68,14 @@ class DPORunner(PairRunner):
             return output
         log_probs = -output.sequence_losses[: len(metadata.lengths)]
         lengths = to_device(np.array(metadata.targets, np.float32), log_probs.device)
-        references = to_device(self.reference.look_up(metadata.keys), log_probs.device) if self.reference else None
+        references = (
+            to_device(self.reference.look_up(sequence_keys(batch)), log_probs.device) if self.reference else None
+        )
         both = Answers(log_probs, lengths, references)
         chosen, rejected = (Answers(*(each if each is None else each[side::2] for each in both)) for side in (0, 1))
         losses = self._loss(chosen, rejected, self._keys) - self._keys.sft_alpha * chosen.mean_log_prob
         rewards = self._keys.beta * (both.log_ratio if self.reference else both.mean_log_prob)
-        return self._output(output, metadata, losses, rewards)
+        return self._output(output, batch, losses, rewards)
 
 
 class RewardRunner(PairRunner):
@@ -87,4 +93,4 @@ class RewardRunner(PairRunner):
     @torch.compiler.disable
     def _finish(self, output: Any, batch: Mapping[str, Any]) -> Any:
         scores = output.logits.flatten().float()[: len(batch[METADATA].lengths)]
-        return self._output(output, batch[METADATA], -logsigmoid(scores[::2] - scores[1::2]), scores)
+        return self._output(output, batch, -logsigmoid(scores[::2] - scores[1::2]), scores)

@@ -188,8 +188,8 @@ def _examine_steps(run: Run, sequences: int, fed: int) -> dict[str, Any]:
             loads = [feed.load_of(numbers[own]) for own in by_rank]
         else:
             loads = [Load(lengths[own].tolist(), []) for own in by_rank]
-        count = max(load.needed(budget, is_shared=True) for load in loads)
-        tokens = [load.computed(load.split(budget, count, is_shared=True)) for load in loads]
+        count = max(load.microbatches_needed(budget, is_shared=True) for load in loads)
+        tokens = [load.computed_tokens(load.split(budget, count, is_shared=True)) for load in loads]
         computed += sum(tokens)
         # Sharing lightens a rank in proportion to the tokens that it saves.
         work = [

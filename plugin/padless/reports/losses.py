@@ -64,7 +64,9 @@ def with_text(run: Run, entries: Sequence[Entry]) -> list[Entry]:
     for entry in sorted(entries, key=lambda each: each["step"]):
         own = shown(entry["step"])
         same = own[entry["source"], entry["file"], entry["row"], entry["start"]][entry["branch"] :]
-        same = (same or own[entry["row"], entry["start"], entry["trained"]])[: 2 if run.feed.config.has_pairs else 1]
+        same = (same or own[entry["row"], entry["start"], entry["trained"]])[
+            : 2 if run.feed.config.dataset.keeps_groups_whole else 1
+        ]
         same = same if sum(each["trained"] for each in same) == entry["trained"] else []
         if not same:
             warn_once("Some rows are listed without text, since the data is no longer what their steps were fed.")

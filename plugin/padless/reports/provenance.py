@@ -39,7 +39,7 @@ def entries_of_step(run: Run, step: int) -> list[Entry]:
     ]
     entries = _entries(run.feed, [(step, epoch, item) for item in items])
     for number, (entry, item) in enumerate(zip(entries, items, strict=True)):
-        if run.feed.config.has_pairs:
+        if run.feed.config.dataset.keeps_groups_whole:
             entry["answer"] = ("chosen", "rejected")[number % 2]
         tokens, trained = item.sequence.tokens, item.sequence.trained()
         edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)]

@@ -115,7 +115,7 @@ class Run:
         )
         for step in range(feed.timeline.steps_in(epoch)):
             batches = [
-                make_batch(feed.for_rank(epoch, step, rank, self.data_ranks), collator, epoch)
+                make_batch(*feed.for_rank(epoch, step, rank, self.data_ranks)[:2], collator, epoch)
                 for rank in range(self.data_ranks)
             ]
             yield np.array([[1, sum(map(count_samples, batches)), sum(count(each)["total"] for each in batches)]])

@@ -90,11 +90,13 @@ class Loader(BatchLoader):
             return self._read_and_count()
         self._trainer, state = trainer, trainer.state
         guards.check_replication(config.dataset.replication, guards.tensor_parallel_degree(state), "dataset")
-        guards.check_kind(trainer.model, has_pairs=config.has_pairs)
-        if config.has_pairs:
+        guards.check_kind(trainer.model, has_pairs=config.dataset.keeps_groups_whole)
+        if config.dataset.keeps_groups_whole:
             others = [state.train_dataloader, *(each.dataloader.dataloader for each in state.evaluators or ())]
             loaders = [each.dataset for each in (*others, self) if isinstance(each, Loader)]
-            trainer.model.meet_loaders([each for each in dict.fromkeys(loaders) if each.feed.config.has_pairs], state)
+            trainer.model.meet_loaders(
+                [each for each in dict.fromkeys(loaders) if each.feed.config.dataset.keeps_groups_whole], state
+            )
         if is_flat(filler(self.dataset.collator)):
             guards.check_model_reads_flat_rows(trainer)
         if not trainer.is_training:
@@ -130,5 +132,5 @@ class Loader(BatchLoader):
                 is_first_step = trainer.is_training and not trainer.has_trained_a_step
                 options = trainer.model.layout_options(trainer.state, checks_again=is_first_step)
         else:
-            options = self.dataset.options_without_trainer()
+            options = self.dataset.layout_options()
         return self.dataset.split(batch, microbatch_size, options)

@@ -73,14 +73,14 @@ class KeptLosses:
 def _rows(step: int, metadata: BatchMetadata, microbatches: Sequence[tuple[BatchMetadata, torch.Tensor]]) -> np.ndarray:
     assert metadata.origins is not None
     rows: np.ndarray = np.zeros(len(metadata.lengths), loss_files.ROW)
-    example = np.cumsum(np.logical_not(metadata.is_later)) - 1
+    example = metadata.groups
     for name in ("file", "row", "start"):
         rows[name] = metadata.origins[name][example]
     rows["step"], rows["source"], rows["trained"] = step, metadata.sources, metadata.targets
     rows["branch"] = np.arange(len(rows)) - np.searchsorted(example, example)
     indices = np.concatenate([part.indices or range(len(rows)) for part, _ in microbatches])
     losses = torch.cat([each.float() for _, each in microbatches]).cpu().numpy()
-    if metadata.has_pairs:
+    if metadata.keeps_groups_whole:
         rows["loss"][indices[::2]] = losses
         rows["trained"][::2] += rows["trained"][1::2]
         return rows[::2]

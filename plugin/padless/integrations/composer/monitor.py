@@ -121,7 +121,7 @@ class Monitor(Callback):
             is_causal = self._feed.config.collator.is_causal
             losses = (
                 outputs["pair_losses"]
-                if metadata.has_pairs
+                if metadata.keeps_groups_whole
                 else sequence_losses(outputs, batch, shifts_labels=is_causal)
             )
             if losses is not None:
@@ -164,10 +164,10 @@ class Monitor(Callback):
         counts = {"work": work, "sequences": len(metadata.lengths), "computed": self._computed}
         counts.update({key: metadata.counts[key] if metadata.counts else 0 for key in (*_LOST, *_OF_SKIPPED_STEPS)})
         counts.update({f"{name}/{key}": 0 for name in names for key in ("tokens", "trained", "loss")})
-        for source, length, targets in zip(metadata.sources, metadata.own_tokens, metadata.targets, strict=True):
+        for source, length, targets in zip(metadata.sources, metadata.distinct_tokens, metadata.targets, strict=True):
             counts[f"{names[source]}/tokens"] += length
             counts[f"{names[source]}/trained"] += targets
-        for part, losses in self._losses if len(names) > 1 and not metadata.has_pairs else ():
+        for part, losses in self._losses if len(names) > 1 and not metadata.keeps_groups_whole else ():
             for source, loss in zip(part.sources, losses.tolist(), strict=True):
                 counts[f"{names[source]}/loss"] += loss
         return counts
