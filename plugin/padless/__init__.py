@@ -1,23 +1,24 @@
 """Padding-free, exactly resumable data loading. The names in `__all__` are the whole public API."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "DPO",
-    "CausalLM",
-    "FlatDPO",
-    "FlatModel",
-    "FlatReward",
-    "GenerationEval",
-    "Monitor",
-    "PadlessError",
-    "RewardModel",
-    "Steps",
-    "build_finetuning_loader",
-    "build_preference_loader",
-    "build_text_loader",
-]
+# A public name stands twice: among these imports, which type checkers read, and in the table below.
+if TYPE_CHECKING:
+    from padless.batching.steps import Step as Step
+    from padless.batching.steps import Steps as Steps
+    from padless.integrations.composer.data_spec import build_finetuning_loader as build_finetuning_loader
+    from padless.integrations.composer.data_spec import build_preference_loader as build_preference_loader
+    from padless.integrations.composer.data_spec import build_text_loader as build_text_loader
+    from padless.integrations.composer.generation_eval import GenerationEval as GenerationEval
+    from padless.integrations.composer.models import CausalLM as CausalLM
+    from padless.integrations.composer.monitor import Monitor as Monitor
+    from padless.integrations.composer.preference import DPO as DPO
+    from padless.integrations.composer.preference import RewardModel as RewardModel
+    from padless.model.flat_model import FlatModel as FlatModel
+    from padless.objectives.flat_models import FlatDPO as FlatDPO
+    from padless.objectives.flat_models import FlatReward as FlatReward
+    from padless.util.errors import PadlessError as PadlessError
 
 _MODULES = {
     "CausalLM": "padless.integrations.composer.models",
@@ -29,20 +30,24 @@ _MODULES = {
     "Monitor": "padless.integrations.composer.monitor",
     "PadlessError": "padless.util.errors",
     "RewardModel": "padless.integrations.composer.preference",
+    "Step": "padless.batching.steps",
     "Steps": "padless.batching.steps",
     "build_finetuning_loader": "padless.integrations.composer.data_spec",
     "build_preference_loader": "padless.integrations.composer.data_spec",
     "build_text_loader": "padless.integrations.composer.data_spec",
 }
 
+# A type checker that saw `__getattr__` would accept any name, a misspelt one too.
+if not TYPE_CHECKING:
+    __all__ = list(_MODULES)
 
-def __getattr__(name: str) -> Any:
-    # Imported on use, so that each name needs only its own dependencies.
-    if name not in _MODULES:
-        raise AttributeError(f"module 'padless' has no attribute {name!r}")
-    try:
-        return getattr(import_module(_MODULES[name]), name)
-    except ModuleNotFoundError as error:
-        if error.name != "composer":
-            raise
-        raise ImportError(f"`padless.{name}` needs Composer. Install padless-core's extra `composer`.") from error
+    def __getattr__(name: str) -> object:
+        """Import a public name when it is used, so that each name needs only its own dependencies."""
+        if name not in _MODULES:
+            raise AttributeError(f"module 'padless' has no attribute {name!r}")
+        try:
+            return getattr(import_module(_MODULES[name]), name)
+        except ModuleNotFoundError as error:
+            if error.name != "composer":
+                raise
+            raise ImportError(f"`padless.{name}` needs Composer. Install padless-core's extra `composer`.") from error
