@@ -8,6 +8,7 @@ from padless_foundry.host import FoundryHost
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command in `arguments`, by default the process's own, and return its exit status."""
     return command_line.main(arguments, FoundryHost())
 
 

@@ -1,34 +1,49 @@
 """What Foundry's registries add to a YAML's names. Foundry is imported only for a name that it alone may know."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
-from typing import Any
+from typing import TYPE_CHECKING
 
-from padless.__main__ import ComposerHost
+from padless.integrations.composer.host import ComposerHost
+
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PreTrainedTokenizerBase
+
+    from padless.config.values import YamlMapping, YamlValue
 
 
 class FoundryHost(ComposerHost):
+    """This host looks up names in Foundry's registries, and has Foundry build the model to evaluate."""
+
     def run_code(self, path: str) -> None:
         from llmfoundry.utils.registry_utils import import_file
 
         import_file(path)
 
-    def tokenizer(self, name: str, arguments: Mapping[str, Any], *, has_run_code: bool) -> Any:
-        if not (has_run_code or name == "tiktoken" or name in entry_points(group="llmfoundry_tokenizers").names):
+    def tokenizer(
+        self, name: str, arguments: Mapping[str, YamlValue], *, has_run_code: bool
+    ) -> PreTrainedTokenizerBase:
+        needs_foundry = has_run_code or name == "tiktoken" or name in entry_points(group="llmfoundry_tokenizers").names
+        if not needs_foundry:
             return super().tokenizer(name, arguments, has_run_code=has_run_code)
         from llmfoundry.utils.builders import build_tokenizer
 
         return build_tokenizer(name, arguments)
 
-    def registered_preprocessing(self, name: str) -> Callable[..., Any] | None:
+    def registered_preprocessing(self, name: str) -> Callable[..., object] | None:
         from llmfoundry.data.finetuning.tasks import dataset_constructor
 
         return dataset_constructor._task_preprocessing_registry.get(name)
 
-    def build_composer_model(self, keys: dict[str, Any], tokenizer: Any, fsdp: dict[str, Any] | None) -> Any:
+    def build_composer_model(
+        self, keys: YamlMapping, tokenizer: PreTrainedTokenizerBase, fsdp: YamlMapping | None
+    ) -> nn.Module:
         from llmfoundry.utils.builders import build_composer_model
         from llmfoundry.utils.config_utils import process_init_device
 
-        context = process_init_device(keys, fsdp)
+        init_context = process_init_device(keys, fsdp)
         name, dtype = keys.pop("name"), keys.pop("master_weights_dtype", None)
-        return build_composer_model(name, keys, tokenizer, context, dtype)
+        return build_composer_model(name, keys, tokenizer, init_context, dtype)

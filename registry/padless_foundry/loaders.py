@@ -1,28 +1,31 @@
 """`padless_finetuning`, `padless_preference` and `padless_text`."""
 
-from typing import Any
-
 from llmfoundry.utils.builders import build_eval_loaders
+from transformers import PreTrainedTokenizerBase
 
 from padless.cli.run_config import parse
-from padless.integrations.composer.data_spec import build_loader
+from padless.config.values import YamlMapping, YamlValue
+from padless.integrations.composer.data_spec import DataSpec, build_loader
 from padless.util.callers import caller_variables
 from padless_foundry.host import FoundryHost
 
 
-def build_finetuning(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:
+def build_finetuning(tokenizer: PreTrainedTokenizerBase, device_batch_size: int, **keys: YamlValue) -> DataSpec:
+    """Build `padless_finetuning` from the keys of its YAML."""
     return _build("padless_finetuning", tokenizer, device_batch_size, keys)
 
 
-def build_preference(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:
+def build_preference(tokenizer: PreTrainedTokenizerBase, device_batch_size: int, **keys: YamlValue) -> DataSpec:
+    """Build `padless_preference` from the keys of its YAML."""
     return _build("padless_preference", tokenizer, device_batch_size, keys)
 
 
-def build_text(tokenizer: Any, device_batch_size: int, **keys: Any) -> Any:
+def build_text(tokenizer: PreTrainedTokenizerBase, device_batch_size: int, **keys: YamlValue) -> DataSpec:
+    """Build `padless_text` from the keys of its YAML."""
     return _build("padless_text", tokenizer, device_batch_size, keys)
 
 
-def _build(name: str, tokenizer: Any, device_batch_size: int, keys: dict[str, Any]) -> Any:
+def _build(name: str, tokenizer: PreTrainedTokenizerBase, device_batch_size: int, keys: YamlMapping) -> DataSpec:
     # `llmfoundry eval` applies no config transform, so nothing else says that this is an eval loader.
     is_evaluation = caller_variables(build_eval_loaders) is not None
     config = parse({"evaluation": is_evaluation, **keys, "name": name}, "loader", FoundryHost())

@@ -1,44 +1,29 @@
-"""What a YAML's names mean. Foundry has registries that add to this."""
+"""What the `padless` command needs of the framework that it runs in."""
 
-import runpy
-from collections.abc import Callable, Mapping
-from typing import Any
+from __future__ import annotations
 
-from padless.util.errors import PadlessError
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
-# Foundry reshapes the rows of these data sets unasked, with functions that it alone has.
-_RESHAPED_BY_FOUNDRY = {
-    *("tatsu-lab/alpaca", "HuggingFaceH4/databricks_dolly_15k", "bigscience/P3", "Muennighoff/P3"),
-    *("Muennighoff/flan", "teknium/OpenHermes-2.5", "math-ai/StackMathQA", "AI-MO/NuminaMath-CoT"),
-}
+from padless.cli.registry import HostRegistry
+
+if TYPE_CHECKING:
+    from padless.cli.training_yaml import TrainingYaml
+    from padless.evaluation.metrics import Summary
 
 
-class Host:
-    """padless-core alone."""
+class Host(HostRegistry, ABC):
+    """A host, such as Composer or Foundry, looks up a YAML's names and runs its model.
 
-    def run_code(self, path: str) -> None:
-        """One of `code_paths`."""
-        runpy.run_path(path)
+    Its methods import what they need when they are called, so that `padless --help` stays quick.
+    """
 
-    def tokenizer(self, name: str, arguments: Mapping[str, Any], *, has_run_code: bool) -> Any:
-        from padless.cli.tokenizer import load_tokenizer
+    @abstractmethod
+    def train(self, config: TrainingYaml) -> None:
+        """Run the training that the YAML describes."""
 
-        if name == "tiktoken":
-            raise PadlessError("`tokenizer.name: tiktoken` needs LLM Foundry. Name a tokenizer of transformers.")
-        return load_tokenizer(name, arguments)
-
-    def registered_preprocessing(self, name: str) -> Callable[..., Any] | None:
-        if name in _RESHAPED_BY_FOUNDRY:
-            raise PadlessError(
-                f"The preprocessing of `{name}` is LLM Foundry's own. Set `preprocessing_fn` to a `module:function` "
-                "of yours, or name the fields in `prompt_template` and `response_template`."
-            )
-        return None
-
-    def train(self, config: Any) -> None:
-        raise NotImplementedError
-
-    def evaluate(self, config: Any, checkpoint: str | None) -> dict[str, dict[str, Any]]:
+    def evaluate(self, config: TrainingYaml, checkpoint: str | None) -> dict[str, Summary]:
+        """Run `padless_generation_eval` on a checkpoint, or else on the YAML's model. Return each set's scores."""
         from padless.cli.evaluate import evaluate_without_trainer
 
         return evaluate_without_trainer(config, checkpoint)

@@ -19,10 +19,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _steps(text: str) -> range:
-    first, is_range, last = text.replace("-", ":").partition(":")
-    end = _positive(last) + 1 if last else sys.maxsize if is_range else _positive(first) + 1
-    return range(_positive(first or "1"), end)
+def _step_range(text: str) -> range:
+    """Read `N`, or `N:M` with both ends included. Either end may be left out."""
+    first, separator, last = text.replace("-", ":").partition(":")
+    if not separator:
+        step = _positive(first)
+        return range(step, step + 1)
+    stop = _positive(last) + 1 if last else sys.maxsize
+    return range(_positive(first or "1"), stop)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,15 +36,17 @@ def _parser() -> argparse.ArgumentParser:
     def command(
         name: str, purpose: str, *, has_config: bool = True, has_loader: bool = True
     ) -> argparse.ArgumentParser:
-        own = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        own.add_argument("--json", action="store_true", help="print JSON")
+        subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        subparser.add_argument("--json", action="store_true", help="print JSON")
         if has_config:
-            own.add_argument("config", help="the training YAML")
-            own.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as Foundry takes them")
+            subparser.add_argument("config", help="the training YAML")
+            subparser.add_argument(
+                "overrides", nargs="*", default=[], metavar="key=value", help="as Foundry takes them"
+            )
         if has_config and has_loader:
-            own.add_argument("--loader", help="train, eval, or an eval loader's label")
-            own.add_argument("--world-size", type=_positive, default=1, metavar="N", help="the number of ranks")
-        return own
+            subparser.add_argument("--loader", help="train, eval, or an eval loader's label")
+            subparser.add_argument("--world-size", type=_positive, default=1, metavar="N", help="the number of ranks")
+        return subparser
 
     command("train", "Train on plain Composer. Start it as `composer -m padless train`.", has_loader=False)
     command("prepare", "Tokenise the data ahead of training.")
@@ -51,19 +57,21 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--step", type=int, required=True, metavar="N", help="from 1, across epochs")
     find = command("find", "List the steps that hold a row or a text.")
     find.add_argument("--file", help="the file of --row, if there are several")
-    what = find.add_mutually_exclusive_group(required=True)
-    what.add_argument("--row", type=_positive, help="from 1; in a file of lines, the line")
-    what.add_argument("--text", help="words that the model is fed, exactly")
-    what.add_argument("--document", metavar="ID", help="an id in the sidecar of a token array")
+    query = find.add_mutually_exclusive_group(required=True)
+    query.add_argument("--row", type=_positive, help="from 1; in a file of lines, the line")
+    query.add_argument("--text", help="words that the model is fed, exactly")
+    query.add_argument("--document", metavar="ID", help="an id in the sidecar of a token array")
     losses = command("losses", "List the rows whose loss was furthest above their step's.", has_loader=False)
     losses.add_argument("--source", metavar="NAME", help="only this source")
     losses.add_argument(
-        "--steps", "--step", type=_steps, default=range(1, sys.maxsize), metavar="N[:M]", help="both ends included"
+        "--steps", "--step", type=_step_range, default=range(1, sys.maxsize), metavar="N[:M]", help="both ends included"
     )
     losses.add_argument("--rows", type=_positive, metavar="N", help="list this many")
     losses.add_argument("--plot", metavar="FILE", help="draw the loss of each source over the run")
-    for each in (plan, show, find, losses):
-        each.add_argument("--checkpoint", help="take the run's history from this, not from the monitor's order file")
+    for subparser in (plan, show, find, losses):
+        subparser.add_argument(
+            "--checkpoint", help="take the run's history from this, not from the monitor's order file"
+        )
     overlap = command("overlap", "List repeated rows, and eval rows that are in the training data.", has_loader=False)
     overlap.add_argument("--rows", type=_positive, metavar="N", help="list this many of each")
     evaluate = command("evaluate", "Run padless_generation_eval on a checkpoint, without training.", has_loader=False)
@@ -76,36 +84,48 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-class _Notices(logging.Handler):
+class _WarningPrinter(logging.Handler):
+    """This handler prints warnings with their control characters escaped, since they may quote the data."""
+
     def emit(self, record: logging.LogRecord) -> None:
         print(harmless(f"padless: {record.getMessage()}"), file=sys.stderr)
 
 
-def main(arguments: Sequence[str] | None, host: Host) -> int:
+def _parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
-    options, rest = parser.parse_known_args(arguments)
-    if rest and (options.command == "score" or any(each.startswith("-") for each in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    options.overrides = [*getattr(options, "overrides", ()), *rest]  # argparse stops collecting them at a flag.
+    # argparse stops collecting overrides at a flag, and leaves the later ones over.
+    options, left_over = parser.parse_known_args(arguments)
+    takes_overrides = hasattr(options, "overrides")
+    has_unknown_flag = any(argument.startswith("-") for argument in left_over)
+    if has_unknown_flag or (left_over and not takes_overrides):
+        parser.error(f"unrecognized arguments: {' '.join(left_over)}")
+    options.overrides = [*getattr(options, "overrides", ()), *left_over]
+    return options
+
+
+def main(arguments: Sequence[str] | None, host: Host) -> int:
+    """Run the command in `arguments`, or else the process's own, and return its exit status."""
+    options = _parse_arguments(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    notices = _Notices()
-    log.addHandler(notices)
-    log.propagate = options.command != "train"  # Composer sets up a handler that would print each notice again.
+    warning_printer = _WarningPrinter()
+    log.addHandler(warning_printer)
+    log.propagate = options.command != "train"  # Composer sets up a handler that would print each warning again.
     try:
         from padless.cli import commands
 
         result, lines = getattr(commands, options.command)(options, host)
         if os.environ.get("RANK", "0") == "0" and result is not None:
-            print(json.dumps(result, indent=2) if options.json else harmless("\n".join(lines)), flush=True)
+            text = json.dumps(result, indent=2) if options.json else harmless("\n".join(lines))
+            print(text, flush=True)
     except PadlessError as error:
         print(harmless(f"padless: {error}"), file=sys.stderr)
         return 1
-    except BrokenPipeError:
+    except BrokenPipeError:  # The reader, such as `head`, has gone, and Python would flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     finally:
-        log.removeHandler(notices)
+        log.removeHandler(warning_printer)
         log.propagate = True
     return 0

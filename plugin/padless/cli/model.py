@@ -1,8 +1,10 @@
 """Loading the transformers model that a YAML names."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -16,62 +18,88 @@ from transformers import (
 )
 
 from padless.config.model import ModelKeys
+from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import PadlessError, suggest, warn_once
 from padless.util.extensions import is_installed, require
 
+if TYPE_CHECKING:
+    from peft import LoraConfig
+    from transformers import PreTrainedModel
 
-def load_model(keys: ModelKeys, *, has_weights: bool = True) -> Any:
-    """Without `has_weights`, they are on the meta device, for FSDP to fill."""
-    name, is_reward = keys.pretrained_model_name_or_path, keys.name == "padless_reward"
-    kind = AutoModelForSequenceClassification if is_reward else AutoModelForCausalLM
+_DTYPES = {
+    None: torch.float32,
+    "f16": torch.float16,
+    "float16": torch.float16,
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+}
+
+
+def load_model(keys: ModelKeys, *, has_weights: bool = True) -> PreTrainedModel:
+    """Load the model, within its adapter if it has one.
+
+    Without `has_weights`, the weights are on the meta device, for FSDP to fill.
+    """
     _lora_config(keys)  # A wrong key fails before the model loads.
-    hub = {"trust_remote_code": keys.trust_remote_code, **({"token": True} if keys.use_auth_token else {})}
-    dtype = {None: torch.float32, "f16": torch.float16, "float16": torch.float16}.get(
-        keys.master_weights_dtype, torch.bfloat16
-    )
-    options = {"torch_dtype": dtype, "attn_implementation": _attention(keys)}
     try:
-        config = AutoConfig.from_pretrained(name, **hub)
-        config.get_text_config().use_cache = False
-        _override(
-            config, {**keys.config_overrides, **({"num_labels": 1} if is_reward else {})}, "model.config_overrides"
-        )
-        if keys.pretrained and has_weights:
-            model = kind.from_pretrained(name, config=config, **options, **hub)
-        else:
-            with contextlib.nullcontext() if has_weights else _weights_on_meta():
-                model = kind.from_config(config, **options, trust_remote_code=keys.trust_remote_code)
-            with contextlib.suppress(OSError):
-                model.generation_config = GenerationConfig.from_pretrained(name)
+        model = _load_base_model(keys, has_weights=has_weights)
     except PadlessError:
         raise
     except (OSError, ValueError) as error:
-        raise PadlessError(f"Cannot load the model {name}: {str(error).splitlines()[0]}") from error
+        cause = str(error).splitlines()[0]
+        raise PadlessError(f"Cannot load the model {keys.pretrained_model_name_or_path}: {cause}") from error
     return with_adapter(model, keys)
 
 
-def with_adapter(model: Any, keys: ModelKeys) -> Any:
-    adapter, dtype = _lora_config(keys), model.dtype
+def with_adapter(model: PreTrainedModel, keys: ModelKeys) -> PreTrainedModel:
+    """Wrap the model in the saved or new LoRA adapter that the keys ask for, if any."""
+    lora_config, dtype = _lora_config(keys), model.dtype
     if keys.pretrained_lora_id_or_path:
         from peft import PeftModel
 
         return PeftModel.from_pretrained(model, keys.pretrained_lora_id_or_path, is_trainable=True).to(dtype)
-    if adapter:
+    if lora_config:
         from peft import get_peft_model
 
-        return get_peft_model(model, adapter).to(dtype)
+        return get_peft_model(model, lora_config).to(dtype)
     return model
 
 
-def _attention(keys: ModelKeys) -> str | None:
-    name = "flash_attention_2" if keys.use_flash_attention_2 else keys.attn_implementation or "eager"
+def _load_base_model(keys: ModelKeys, *, has_weights: bool) -> PreTrainedModel:
+    name = keys.pretrained_model_name_or_path
+    options = {"torch_dtype": _DTYPES[keys.master_weights_dtype], "attn_implementation": _attention(keys)}
+    hub_options = {"trust_remote_code": keys.trust_remote_code}
+    if keys.use_auth_token:
+        hub_options["token"] = True
+    auto_class, overrides = AutoModelForCausalLM, keys.config_overrides
+    if keys.name == "padless_reward":
+        auto_class, overrides = AutoModelForSequenceClassification, {**overrides, "num_labels": 1}
+
+    config = AutoConfig.from_pretrained(name, **hub_options)
+    config.get_text_config().use_cache = False
+    _override(config, overrides, "model.config_overrides")
+    if keys.pretrained and has_weights:
+        return auto_class.from_pretrained(name, config=config, **options, **hub_options)
+    with contextlib.nullcontext() if has_weights else _weights_on_meta():
+        model = auto_class.from_config(config, **options, trust_remote_code=keys.trust_remote_code)
+    with contextlib.suppress(OSError):  # Not every model has a generation config.
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def _attention(keys: ModelKeys) -> str:
+    """Name transformers' attention implementation, which padded batches and generation use."""
+    name = keys.attn_implementation or "eager"
+    if keys.use_flash_attention_2:
+        name = "flash_attention_2"
     if name == "flash_attention_2" and not is_installed("flash_attn"):
         warn_once("flash-attn is not installed, so padded batches and generation use eager attention.")
         return "eager"
     return name
 
 
-def _lora_config(keys: ModelKeys) -> Any:
+def _lora_config(keys: ModelKeys) -> LoraConfig | None:
+    """Check `peft_config`, and return it as PEFT takes it."""
     if keys.peft_config or keys.pretrained_lora_id_or_path:
         require("peft", "LoRA", extra="lora")
     if not keys.peft_config:
@@ -80,48 +108,66 @@ def _lora_config(keys: ModelKeys) -> Any:
 
     if keys.pretrained_lora_id_or_path:
         raise PadlessError("`model.pretrained_lora_id_or_path` brings its own settings. Remove `model.peft_config`.")
-    usual = {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
-    own = {**usual, "task_type": "SEQ_CLS"} if keys.name == "padless_reward" else usual
-    for key, value in own.items():
-        if str(keys.peft_config.get(key, value)).upper() not in (value, usual[key]):
+    # A reward model also accepts a causal model's values, and replaces them.
+    causal = {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
+    required = {**causal, "task_type": "SEQ_CLS"} if keys.name == "padless_reward" else causal
+    for key, value in required.items():
+        given = str(keys.peft_config.get(key, value)).upper()
+        if given not in (value, causal[key]):
             raise PadlessError(f"`model.peft_config.{key}` must be {value}.")
-    for key in keys.peft_config.keys() - LoraConfig.__dataclass_fields__.keys():
-        raise PadlessError(
-            f"`model.peft_config.{key}` is not a known key. {suggest(key, LoraConfig.__dataclass_fields__)}"
-        )
-    return LoraConfig(**{**keys.peft_config, **own})
+    known = LoraConfig.__dataclass_fields__
+    for key in keys.peft_config:
+        if key not in known:
+            raise PadlessError(f"`model.peft_config.{key}` is not a known key. {suggest(key, known)}")
+    return LoraConfig(**{**keys.peft_config, **required})
 
 
-def _override(config: Any, overrides: Mapping[str, Any], where: str) -> None:
+def _override(config: PretrainedConfig, overrides: Mapping[str, YamlValue], where: str) -> None:
+    """Apply `config_overrides` to a model's config, in place."""
     for key, value in overrides.items():
-        # transformers 5 keeps all of RoPE's settings in one mapping.
-        if key in ("rope_theta", "rope_scaling") and getattr(config, "rope_parameters", None) and value is not None:
-            _override_rope(config.rope_parameters, {key: value} if key == "rope_theta" else value, f"{where}.{key}")
-        elif not hasattr(config, key):
-            raise PadlessError(f"`{where}.{key}` is not in the model's config. {suggest(key, config.to_dict())}")
-        elif isinstance(own := getattr(config, key), PretrainedConfig) and isinstance(value, Mapping):
-            _override(own, value, f"{where}.{key}")
-        else:
-            setattr(config, key, {**own, **value} if isinstance(own, Mapping) and isinstance(value, Mapping) else value)
-    kinds = getattr(config, "layer_types", None)
-    if kinds and "num_hidden_layers" in overrides and len(kinds) != config.num_hidden_layers:
-        config.layer_types = [kinds[layer % len(kinds)] for layer in range(config.num_hidden_layers)]
+        _override_key(config, key, value, f"{where}.{key}")
+    # A config that lists the type of each layer needs one for every layer.
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types and "num_hidden_layers" in overrides and len(layer_types) != config.num_hidden_layers:
+        config.layer_types = [layer_types[layer % len(layer_types)] for layer in range(config.num_hidden_layers)]
 
 
-def _override_rope(settings: dict[str, Any], values: Mapping[str, Any], where: str) -> None:
+def _override_key(config: PretrainedConfig, key: str, value: YamlValue, where: str) -> None:
+    # transformers 5 keeps all of RoPE's settings in one mapping.
+    sets_rope = key in ("rope_theta", "rope_scaling") and value is not None
+    if sets_rope and getattr(config, "rope_parameters", None):
+        _override_rope(config.rope_parameters, {key: value} if key == "rope_theta" else value, where)
+        return
+    if not hasattr(config, key):
+        raise PadlessError(f"`{where}` is not in the model's config. {suggest(key, config.to_dict())}")
+    current = getattr(config, key)
+    if isinstance(value, Mapping) and isinstance(current, PretrainedConfig):
+        _override(current, value, where)
+    elif isinstance(value, Mapping) and isinstance(current, Mapping):
+        setattr(config, key, {**current, **value})
+    else:
+        setattr(config, key, value)
+
+
+def _override_rope(settings: YamlMapping, values: Mapping[str, YamlValue], where: str) -> None:
     if "rope_theta" not in settings:
         raise PadlessError(
             f"This model has RoPE settings for each kind of layer. Replace `{where}` with `rope_parameters`."
         )
-    settings.update({"rope_type" if key == "type" else key: value for key, value in values.items()})
+    for key, value in values.items():
+        settings["rope_type" if key == "type" else key] = value
 
 
 @contextlib.contextmanager
 def _weights_on_meta() -> Iterator[None]:
-    """Buffers stay real, since a checkpoint does not hold those such as RoPE's frequencies."""
+    """Put new weights on the meta device.
+
+    Buffers stay real, since a checkpoint does not hold those such as RoPE's frequencies.
+    """
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    # torch's annotation omits that a hook may return a replacement.
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield

@@ -1,98 +1,126 @@
-"""Finding what concerns padless in a training YAML."""
+"""Finding what concerns padless in a training YAML.
+
+A loader's role is `train`, `eval` or, for one of a list of eval loaders, `eval/LABEL`.
+"""
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
-from padless.cli.host import Host
+from padless.cli.registry import HostRegistry
 from padless.config.loader import KINDS, LoaderConfig, parse_loader, with_listed_sources
+from padless.config.values import YamlMapping, YamlValue
 from padless.data.sources.locate import FILE_BUILDERS
 from padless.util.errors import PadlessError
 
+# The class of the `dataset` keys, for each `name` that a padless loader can have.
 LOADERS = {f"padless_{name}": kind for name, kind in KINDS.items()}
 
 
-def loaders_of(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Every loader, stock or not, under `train`, `eval` or its label."""
-    found = {"train": config.get("train_loader")}
-    given = config.get("eval_loader") or config.get("eval_loaders")
-    for index, loader in enumerate(given if isinstance(given, list) else [given]):
-        label = loader.get("label", index) if isinstance(given, list) and isinstance(loader, dict) else None
-        found["eval" if label is None else f"eval/{label}"] = loader
-    return {role: loader for role, loader in found.items() if isinstance(loader, dict)}
+def loaders_of(config: Mapping[str, YamlValue]) -> dict[str, YamlMapping]:
+    """Return the keys of every loader in a YAML, stock or not, by role."""
+    loaders = {"train": config.get("train_loader")}
+    eval_loaders = config.get("eval_loader") or config.get("eval_loaders")
+    if isinstance(eval_loaders, list):
+        for index, loader in enumerate(eval_loaders):
+            label = loader.get("label", index) if isinstance(loader, dict) else None
+            loaders["eval" if label is None else f"eval/{label}"] = loader
+    else:
+        loaders["eval"] = eval_loaders
+    return {role: loader for role, loader in loaders.items() if isinstance(loader, dict)}
 
 
 def key_of(role: str) -> str:
-    return (
-        "train_loader" if role == "train" else role.replace("eval/", "eval_loader.") if "/" in role else "eval_loader"
-    )
+    """Return the YAML key by which messages name the loader of this role."""
+    if role == "train":
+        return "train_loader"
+    if "/" in role:
+        return role.replace("eval/", "eval_loader.")
+    return "eval_loader"
 
 
-def run_keys(config: Mapping[str, Any], role: str) -> dict[str, Any]:
-    """What a loader needs to know of the run."""
+def run_keys(config: Mapping[str, YamlValue], role: str) -> YamlMapping:
+    """Return the loader keys that follow from the rest of the YAML."""
     model = config.get("model") or {}
-    keys = {"evaluation": role != "train", "share_prefixes": model.get("share_prefixes") is not False}
-    return keys if config.get("seed") is None else {**keys, "seed": config["seed"]}
+    keys: YamlMapping = {"evaluation": role != "train", "share_prefixes": model.get("share_prefixes") is not False}
+    if config.get("seed") is not None:
+        keys["seed"] = config["seed"]
+    return keys
 
 
-def parse(loader: Mapping[str, Any], where: str, host: Host) -> LoaderConfig:
+def parse(loader: Mapping[str, YamlValue], where: str, host: HostRegistry) -> LoaderConfig:
+    """Check the keys of a padless loader, `name` among them, which stand under the key `where`."""
     values = {key: value for key, value in loader.items() if key != "name"}
     if isinstance(values.get("dataset"), Mapping):
         values["dataset"] = with_registered_preprocessing(values["dataset"], host)
     return parse_loader(LOADERS[loader["name"]], values, where)
 
 
-def with_registered_preprocessing(dataset: Mapping[str, Any], host: Host) -> dict[str, Any]:
+def with_registered_preprocessing(dataset: Mapping[str, YamlValue], host: HostRegistry) -> YamlMapping:
+    """Return a copy of the `dataset` keys in which a registered `preprocessing_fn` is the function itself."""
+    resolved = with_listed_sources(dataset)
+    if isinstance(resolved.get("sources"), list):
+        inherited = {"preprocessing_fn": resolved["preprocessing_fn"]} if "preprocessing_fn" in resolved else {}
+        resolved["sources"] = [_resolve(source, host, inherited) for source in resolved["sources"]]
+    name = _preprocessing_name(resolved)
+    if isinstance(name, str) and ":" not in name:  # `module:function` needs no registry.
+        function = host.registered_preprocessing(name)
+        if function:
+            resolved["preprocessing_fn"] = function
+    return resolved
+
+
+def _preprocessing_name(dataset: YamlMapping) -> object:
     """Foundry registers preprocessing functions by name, and applies one unasked to the data set of that name."""
-    dataset = with_listed_sources(dataset)
-    if isinstance(dataset.get("sources"), list):
-        shared = {"preprocessing_fn": dataset["preprocessing_fn"]} if "preprocessing_fn" in dataset else {}
-        dataset["sources"] = [
-            with_registered_preprocessing({**shared, **each}, host) if isinstance(each, Mapping) else each
-            for each in dataset["sources"]
-        ]
-    name = dataset.get("preprocessing_fn")
-    if name is None and not (dataset.get("prompt_template") or dataset.get("response_template")):
-        name = dataset.get("hf_name")
-        if name in FILE_BUILDERS or os.path.exists(str(name)):
-            return dataset
-    if isinstance(name, str) and ":" not in name and (function := host.registered_preprocessing(name)):
-        dataset["preprocessing_fn"] = function
-    return dataset
+    if dataset.get("preprocessing_fn") is not None:
+        return dataset["preprocessing_fn"]
+    if dataset.get("prompt_template") or dataset.get("response_template"):
+        return None
+    name = dataset.get("hf_name")
+    names_files = name in FILE_BUILDERS or os.path.exists(str(name))
+    return None if names_files else name
 
 
-def evaluation_keys(keys: Mapping[str, Any], host: Host) -> dict[str, Any]:
-    """Those of `padless_generation_eval`, with each set's registered preprocessing."""
-
-    def resolved(dataset: Any) -> Any:
-        return with_registered_preprocessing(dataset, host) if isinstance(dataset, Mapping) else dataset
-
-    sets = keys.get("datasets")
-    if isinstance(sets, Mapping):
-        sets = {name: resolved(each) for name, each in sets.items()}
-    elif isinstance(sets, list):
-        sets = list(map(resolved, sets))
-    return {**keys, "dataset": resolved(keys.get("dataset")), "datasets": sets}
+def _resolve(dataset: object, host: HostRegistry, defaults: YamlMapping | None = None) -> object:
+    """Apply `with_registered_preprocessing` to a mapping. Anything else is left for the check of the keys to refuse."""
+    if not isinstance(dataset, Mapping):
+        return dataset
+    return with_registered_preprocessing({**(defaults or {}), **dataset}, host)
 
 
-def training_keys(config: Mapping[str, Any], host: Host) -> dict[str, Any]:
-    """Those of the training data, from which a set takes what shapes a prompt."""
+def evaluation_keys(keys: Mapping[str, YamlValue], host: HostRegistry) -> YamlMapping:
+    """Return the keys of `padless_generation_eval`, with each set's registered preprocessing."""
+    datasets = keys.get("datasets")
+    if isinstance(datasets, Mapping):
+        datasets = {name: _resolve(dataset, host) for name, dataset in datasets.items()}
+    elif isinstance(datasets, list):
+        datasets = [_resolve(dataset, host) for dataset in datasets]
+    return {**keys, "dataset": _resolve(keys.get("dataset"), host), "datasets": datasets}
+
+
+def training_keys(config: Mapping[str, YamlValue], host: HostRegistry) -> YamlMapping:
+    """Return the keys of the training data, from which an evaluation set takes what shapes a prompt."""
     dataset = (config.get("train_loader") or {}).get("dataset") or {}
     return {"max_seq_len": config.get("max_seq_len"), **with_registered_preprocessing(dataset, host)}
 
 
-def model_keys_for(model: Mapping[str, Any], checkpoint: str | None) -> tuple[dict[str, Any], str | None]:
-    """A folder of transformers is loaded through the model's keys. Any other checkpoint is returned with them."""
-    if checkpoint and "://" not in checkpoint and "{" not in checkpoint and not os.path.exists(checkpoint):
+def model_keys_for(model: Mapping[str, YamlValue], checkpoint: str | None) -> tuple[YamlMapping, str | None]:
+    """Return the `model` keys with which to evaluate a checkpoint, and the checkpoint if it is still to be loaded.
+
+    A folder of transformers or PEFT is loaded through the keys.
+    """
+    if not checkpoint:
+        return dict(model), checkpoint
+    is_plain_path = "://" not in checkpoint and "{" not in checkpoint
+    if is_plain_path and not os.path.exists(checkpoint):
         raise PadlessError(f"There is no checkpoint at {checkpoint}.")
-    if checkpoint and os.path.exists(os.path.join(checkpoint, "adapter_config.json")):
+    if os.path.exists(os.path.join(checkpoint, "adapter_config.json")):
         return {**model, "pretrained_lora_id_or_path": checkpoint, "peft_config": None}, None
-    if checkpoint and os.path.exists(os.path.join(checkpoint, "config.json")):
-        own = {
+    if os.path.exists(os.path.join(checkpoint, "config.json")):
+        from_folder = {
             "pretrained_model_name_or_path": checkpoint,
             "pretrained": True,
             "peft_config": None,
             "init_device": "cpu",
         }
-        return {**model, **own}, None
+        return {**model, **from_folder}, None
     return dict(model), checkpoint

@@ -1,14 +1,18 @@
 """Loading a tokenizer so that it gives the tokens of its files, under any transformers."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import tokenizers
 import transformers
 from transformers.utils import cached_file
 
+from padless.config.values import YamlValue
 
-def load_tokenizer(name: str, arguments: Mapping[str, Any]) -> Any:
+_HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+
+
+def load_tokenizer(name: str, arguments: Mapping[str, YamlValue]) -> transformers.PreTrainedTokenizerBase:
+    """Load a tokenizer of transformers, with a YAML's `tokenizer.kwargs` as `arguments`."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
     tokenizer.model_max_length = arguments.get("model_max_length", int(1e30))  # As in Foundry.
     if not transformers.__version__.startswith("4.") and hasattr(tokenizer, "backend_tokenizer"):
@@ -16,14 +20,10 @@ def load_tokenizer(name: str, arguments: Mapping[str, Any]) -> Any:
     return tokenizer
 
 
-def _restore_pipeline(backend: Any, name: str, arguments: Mapping[str, Any]) -> None:
+def _restore_pipeline(backend: tokenizers.Tokenizer, name: str, arguments: Mapping[str, YamlValue]) -> None:
     """transformers 5 rebuilds the pipeline from the tokenizer's class, and loses what the file has beyond that."""
-    where = {
-        key: arguments[key]
-        for key in ("revision", "subfolder", "token", "cache_dir", "local_files_only")
-        if key in arguments
-    }
-    path = cached_file(name, "tokenizer.json", **where, _raise_exceptions_for_missing_entries=False)
+    hub_options = {key: arguments[key] for key in _HUB_OPTIONS if key in arguments}
+    path = cached_file(name, "tokenizer.json", **hub_options, _raise_exceptions_for_missing_entries=False)
     if path is None:
         return
     saved = tokenizers.Tokenizer.from_file(path)

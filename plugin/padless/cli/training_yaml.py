@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from padless.batching.ranks import count_data_ranks
-from padless.cli.host import Host
+from padless.cli.registry import HostRegistry
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
 from padless.config.times import parse_duration
 from padless.feeds.opening import open_feed
@@ -31,7 +31,7 @@ def _overridden(config: DictConfig, override: str) -> Any:
 class TrainingYaml(Mapping[str, Any]):
     """A key is resolved when it is read, so one that only training needs may be unset."""
 
-    def __init__(self, path: str, overrides: Sequence[str], host: Host) -> None:
+    def __init__(self, path: str, overrides: Sequence[str], host: HostRegistry) -> None:
         self.path, self.host = path, host
         for override in (each for each in overrides if "=" not in each):
             raise PadlessError(f"`{override}` is no override. Write it as key=value.")

@@ -6,10 +6,12 @@ Each class mirrors a pydantic model, which holds the defaults and checks the val
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Literal, TypeAlias, TypedDict
+
+from padless.config.values import YamlValue
 
 # The keys under `dataset`, which docs/keys.md lists. They depend on the kind of data, and are checked at run time.
-DatasetKeys: TypeAlias = Mapping[str, Any]
+DatasetKeys: TypeAlias = Mapping[str, YamlValue]
 
 
 class LoaderArguments(TypedDict, total=False):

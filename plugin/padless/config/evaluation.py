@@ -3,23 +3,34 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field, field_validator
 
 from padless.config.dataset import FinetuningConfig
 from padless.config.keys import Keys, as_dict
 from padless.config.stock import translate_stock_keys
+from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import PadlessError
 from padless.util.templates import Template
 
-WHERE = "padless_generation_eval"
+CALLBACK_NAME = "padless_generation_eval"
 
-_ALWAYS_INHERITED = ("max_seq_len", "chat_template", "chat_template_kwargs", "chat_date", "decoder_only_format")
+# An evaluation set takes these keys from the training data, unless it has them itself.
+_ALWAYS_INHERITED = (
+    "max_seq_len",
+    "chat_template",
+    "chat_template_kwargs",
+    "chat_date",
+    "decoder_only_format",
+    "cache_dir",
+)
+# It takes these only if its rows have the same fields.
 _ROW_SHAPE = ("prompt_template", "response_template", "truncate_field", "preprocessing_fn")
 
 
 class ScoringKeys(Keys):
+    """These keys say how predictions are scored. They may stand at the top or in one set."""
+
     answer_pattern: str | None = None
     group_by: str | None = None
 
@@ -34,72 +45,81 @@ class ScoringKeys(Keys):
 
 
 class SetConfig(FinetuningConfig, ScoringKeys):
+    """These are the keys of one evaluation set."""
+
     name: str = Field("eval", pattern=r"^\w[\w.-]*$")
     reference_field: str | None = None
 
 
 class EvaluationKeys(ScoringKeys):
-    dataset: Any = None
-    datasets: Any = None
+    """These are the callback's top-level keys. `parse_sets` checks `dataset` and `datasets`."""
+
+    dataset: YamlValue = None
+    datasets: YamlValue = None
     metrics: list[str] = Field(default_factory=lambda: ["token_f1", "exact_match"], min_length=1)
     max_new_tokens: int = Field(64, ge=1)
     batch_size: int = Field(8, ge=1)
     stop: list[str] = Field(default_factory=list)
-    generation_kwargs: dict[str, Any] = Field(default_factory=dict)
+    generation_kwargs: YamlMapping = Field(default_factory=dict)
     output_dir: str | Path = "predictions"
     interval: str | int = "1ep"
     eval_first: bool = False
 
     @field_validator("metrics", "stop", mode="before")
     @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return (
-            [value]
-            if isinstance(value, str)
-            else [each for each in value if each != ""]
-            if isinstance(value, list)
-            else value
-        )
+    def _one_or_many(cls, value: object) -> object:
+        if isinstance(value, str):
+            return [value]
+        if isinstance(value, list):
+            return [text for text in value if text != ""]
+        return value
 
     @property
     def generates(self) -> bool:
+        """Say whether any metric needs a generated answer."""
         return set(self.metrics) != {"loss"}
 
 
-def parse_sets(keys: EvaluationKeys, training: Mapping[str, Any]) -> list[SetConfig]:
-    """`training` holds the keys of the training data, from which a set takes what shapes a prompt."""
+def parse_sets(keys: EvaluationKeys, training: Mapping[str, YamlValue]) -> list[SetConfig]:
+    """Check each evaluation set. It takes what shapes a prompt from `training`, the keys of the training data."""
+    scoring = keys.model_dump(include=set(ScoringKeys.model_fields))
+    configs = []
+    for where, values in _sets_by_key(keys).items():
+        given = translate_stock_keys(as_dict(values, where), where)
+        config = SetConfig.parse({**_inherited(given, training), **scoring, **given}, where).for_evaluation()
+        if config.given("sources", "streams"):
+            raise PadlessError(f"`{where}` is one set. List several under `datasets`.")
+        configs.append(config)
+    names = {config.name for config in configs}
+    if not configs or len(names) < len(configs):
+        raise PadlessError(f"Give each of `{CALLBACK_NAME}.datasets` its own `name`.")
+    return configs
+
+
+def _sets_by_key(keys: EvaluationKeys) -> dict[str, object]:
+    """Return what the user wrote for each set, under the key by which messages name it."""
     if (keys.dataset is None) == (keys.datasets is None):
-        raise PadlessError(f"`{WHERE}` needs either `dataset`, or `datasets` with a name for each.")
+        raise PadlessError(f"`{CALLBACK_NAME}` needs either `dataset`, or `datasets` with a name for each.")
     if keys.dataset is not None:
-        given = {"dataset": keys.dataset}
-    elif isinstance(keys.datasets, list):
-        given = {f"datasets[{index}]": each for index, each in enumerate(keys.datasets)}
-    else:
-        named = as_dict(keys.datasets, f"{WHERE}.datasets").items()
-        given = {
-            f"datasets.{name}": {"name": name, **as_dict(each, f"{WHERE}.datasets.{name}")} for name, each in named
-        }
-    sets = []
-    for key, values in given.items():
-        own = translate_stock_keys(as_dict(values, f"{WHERE}.{key}"), f"{WHERE}.{key}")
-        shared = keys.model_dump(include=set(ScoringKeys.model_fields))
-        sets.append(SetConfig.parse({**_inherited(own, training), **shared, **own}, f"{WHERE}.{key}").for_evaluation())
-        if sets[-1].given("sources", "streams"):
-            raise PadlessError(f"`{WHERE}.{key}` is one set. List several under `datasets`.")
-    if not sets or len({each.name for each in sets}) < len(sets):
-        raise PadlessError(f"Give each of `{WHERE}.datasets` its own `name`.")
-    return sets
+        return {f"{CALLBACK_NAME}.dataset": keys.dataset}
+    where = f"{CALLBACK_NAME}.datasets"
+    if isinstance(keys.datasets, list):
+        return {f"{where}[{index}]": values for index, values in enumerate(keys.datasets)}
+    return {
+        f"{where}.{name}": {"name": name, **as_dict(values, f"{where}.{name}")}
+        for name, values in as_dict(keys.datasets, where).items()
+    }
 
 
-def _inherited(own: Mapping[str, Any], training: Mapping[str, Any]) -> dict[str, Any]:
-    keys = [*_ALWAYS_INHERITED, "cache_dir"]
-    if "prompt_template" not in own and "preprocessing_fn" not in own:
+def _inherited(given: Mapping[str, YamlValue], training: Mapping[str, YamlValue]) -> YamlMapping:
+    """Return the keys that a set takes from the training data, which depend on those that it was `given`."""
+    keys = list(_ALWAYS_INHERITED)
+    if "prompt_template" not in given and "preprocessing_fn" not in given:
         keys += _ROW_SHAPE
-    elif own.get("prompt_template") == training.get("prompt_template"):
-        keys += ("response_template", "truncate_field")
-    elif (
-        own.get("reference_field")
-        and len(Template(training.get("response_template") or "", "response_template").fields) == 1
-    ):
-        keys.append("response_template")
+    elif given.get("prompt_template") == training.get("prompt_template"):
+        keys += ["response_template", "truncate_field"]
+    elif given.get("reference_field"):
+        template = Template(training.get("response_template") or "", "response_template")
+        if len(template.fields) == 1:  # The reference can fill that field, whatever its name.
+            keys.append("response_template")
     return {key: training[key] for key in keys if key in training}

@@ -1,11 +1,12 @@
 """The base of every group of keys."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import PadlessError, suggest
 
 K = TypeVar("K", bound="Keys")
@@ -13,7 +14,8 @@ K = TypeVar("K", bound="Keys")
 _SECRETS = ("token", "use_auth_token", "storage_options")
 
 
-def as_dict(values: Any, where: str) -> dict[str, Any]:
+def as_dict(values: object, where: str) -> YamlMapping:
+    """Return a copy of the mapping that stands under the key `where`, and refuse anything else."""
     if isinstance(values, DictConfig):
         values = OmegaConf.to_container(values, resolve=True)
     if not isinstance(values, Mapping):
@@ -26,36 +28,44 @@ def _dotted(where: str, key: object) -> str:
 
 
 class Keys(BaseModel):
+    """A subclass lists the keys at one level of a YAML, with their types and defaults. Other keys are refused."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod
-    def parse(cls: type[K], values: Any, where: str) -> K:
+    def parse(cls: type[K], values: object, where: str) -> K:
         """Check `values`, which stand under the key `where`. A null means the default."""
-        values = as_dict(values, where)
-        for key in values:
+        given = as_dict(values, where)
+        for key in given:
             if key not in cls.model_fields:
                 raise PadlessError(f"`{_dotted(where, key)}` is not a known key. {suggest(key, cls.model_fields)}")
         try:
-            return cls(**{key: value for key, value in values.items() if value is not None})
+            return cls(**{key: value for key, value in given.items() if value is not None})
         except ValidationError as error:
-            first = error.errors()[0]
-            if not first["loc"]:
-                raise PadlessError(f"In `{where}`: {first['ctx']['error']}") from None
-            key = _dotted(where, first["loc"][0])
-            if first["type"] == "missing":
-                raise PadlessError(f"`{key}` is required.") from None
-            raise PadlessError(f"`{key}` cannot be {first['input']!r}. {first['msg']}.") from None
+            raise PadlessError(_describe(error, where)) from None
 
-    def given_values(self) -> dict[str, Any]:
+    def given_values(self) -> YamlMapping:
+        """Return the keys that the user set, with their values."""
         return {key: getattr(self, key) for key in self.model_fields_set}
 
     def given(self, *keys: str) -> list[str]:
-        """Those of `keys` that the user set."""
+        """Return those of `keys` that the user set."""
         return [key for key in keys if key in self.model_fields_set]
 
 
-def plain(value: Any) -> Any:
-    """A copy of some keys that holds no secret, and only what JSON can."""
+def _describe(error: ValidationError, where: str) -> str:
+    """Word the first fault that pydantic found, with the key as the user wrote it."""
+    fault = error.errors()[0]
+    if not fault["loc"]:  # It concerns several keys together.
+        return f"In `{where}`: {fault['ctx']['error']}"
+    key = _dotted(where, fault["loc"][0])
+    if fault["type"] == "missing":
+        return f"`{key}` is required."
+    return f"`{key}` cannot be {fault['input']!r}. {fault['msg']}."
+
+
+def plain(value: object) -> YamlValue:
+    """Return a copy of some keys that holds no secret, and only what JSON can."""
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items() if key not in _SECRETS}
     if isinstance(value, list | tuple):

@@ -1,19 +1,22 @@
 """The keys of the models, where Foundry is not there to read them. Defaults are those of `hf_causal_lm`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, model_validator
 
 from padless.config.keys import Keys, as_dict
+from padless.config.values import YamlMapping
 from padless.util.errors import PadlessError
 
 
 class ModelKeys(Keys):
+    """These keys stand under `model`, for all of padless's transformers models."""
+
     name: str
     pretrained_model_name_or_path: str
     pretrained: bool = True
     pretrained_lora_id_or_path: str | None = None
-    peft_config: dict[str, Any] | None = None
+    peft_config: YamlMapping | None = None
     should_save_peft_only: bool = True
     trust_remote_code: bool = True
     use_auth_token: bool = False
@@ -21,14 +24,14 @@ class ModelKeys(Keys):
     attn_implementation: str | None = None
     init_device: Literal["cpu", "mixed", "meta"] = "cpu"
     master_weights_dtype: Literal["f16", "float16", "bf16", "bfloat16"] | None = None
-    config_overrides: dict[str, Any] = Field(default_factory=dict)
+    config_overrides: YamlMapping = Field(default_factory=dict)
     allow_embedding_resizing: bool = False
     use_train_metrics: bool = True
     share_prefixes: bool | Literal["always"] = True
 
 
 class DPOKeys(Keys):
-    """Those that `padless_dpo` adds."""
+    """`padless_dpo` takes these keys beside those of `ModelKeys`."""
 
     loss_type: str = "dpo"
     beta: float = Field(0.1, gt=0)
@@ -38,8 +41,8 @@ class DPOKeys(Keys):
     reference_model_name_or_path: str | None = None
 
     @classmethod
-    def take_from(cls, values: dict[str, Any], where: str) -> "DPOKeys":
-        """They are removed from `values`."""
+    def take_from(cls, values: YamlMapping, where: str) -> "DPOKeys":
+        """Remove this class's keys from `values`, and check them."""
         return cls.parse({key: values.pop(key) for key in cls.model_fields if key in values}, where)
 
     @model_validator(mode="after")
@@ -59,8 +62,9 @@ _WAYS_OUT = {
 }
 
 
-def parse_model(values: Any) -> ModelKeys:
-    values = as_dict(values, "model")
+def parse_model(model: object) -> ModelKeys:
+    """Check the keys under `model`. Those of `DPOKeys` are checked too, and left out of the result."""
+    values = as_dict(model, "model")
     if values.get("name") not in ("padless_causal_lm", *PAIR_MODELS):
         raise PadlessError(
             f"`model.name: {values.get('name')}` needs LLM Foundry. Set it to `padless_causal_lm`, which takes the "

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+from padless.config.values import YamlMapping
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How the bytes of a file become rows."""
+    """These options say how the bytes of a file become rows."""
 
     encoding: str = "utf-8"
     delimiter: str | None = None
@@ -18,12 +19,12 @@ class ReadOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Location:
-    """Where files or a data set of the hub are, and how to read them."""
+    """A location says where files or a data set of the hub are, and how to read them."""
 
     cache: Path
     path: str | Path | list[str | Path] | None = None
     hf_name: str | None = None
-    hf_kwargs: dict[str, Any] = field(default_factory=dict)
+    hf_kwargs: YamlMapping = field(default_factory=dict)
     safe_load: bool = False
     split: str | None = None
     format: str | None = None
@@ -33,6 +34,8 @@ class Location:
 
 @dataclass(frozen=True, kw_only=True)
 class CollatorOptions:
+    """These options name a collator, and say what kind of model it makes batches for."""
+
     name: str
     is_encoder_decoder: bool = False
     mlm_probability: float | None = None

@@ -7,17 +7,25 @@ _TIME = re.compile(r"(\d[\d_]*(?:\.\d*)?(?:e\+?\d+)?|\.\d+)(ep|ba|sp|tok|dur|)",
 
 
 class Time(NamedTuple):
+    """A time is an amount of epochs, batches, samples or tokens, or a fraction of the run."""
+
     amount: float
     unit: str  # Empty for a bare number.
 
 
 def parse_time(text: object) -> Time | None:
-    found = _TIME.fullmatch(str(text).strip())
-    time = Time(float(found[1].replace("_", "")), found[2].lower()) if found else None
-    return time if time and time.amount < (1e17 if time.unit == "tok" else 1e13) else None  # Counts are int64.
+    """Read a time such as `2000ba`. Return None if the text is none, or if the amount is too large."""
+    match = _TIME.fullmatch(str(text).strip())
+    if not match:
+        return None
+    amount, unit = float(match[1].replace("_", "")), match[2].lower()
+    limit = 1e17 if unit == "tok" else 1e13  # Counts are int64.
+    return Time(amount, unit) if amount < limit else None
 
 
 def parse_duration(text: object) -> Time | None:
-    """Of a `max_duration`, where a bare number means epochs. None if its steps cannot be counted."""
+    """Read a `max_duration`, where a bare number means epochs. Return None if its steps cannot be counted."""
     time = parse_time(text)
-    return Time(int(time.amount), time.unit or "ep") if time and time.unit != "dur" else None
+    if time is None or time.unit == "dur":
+        return None
+    return Time(int(time.amount), time.unit or "ep")

@@ -6,24 +6,29 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from padless.util.extensions import choose
 from padless.util.templates import field_of
 
-Metric = Callable[[str, list[str]], float]
-Line = Mapping[str, Any]  # Of a predictions file.
+# A metric scores a prediction against its references.
+Metric: TypeAlias = Callable[[str, list[str]], float]
+JsonValue: TypeAlias = Any
+# One line of a predictions file.
+Line: TypeAlias = Mapping[str, JsonValue]
+# A set's mean of each metric, beside other entries such as `groups` and `predictions`.
+Summary: TypeAlias = dict[str, JsonValue]
 
 
-def _squad(part: str, prediction: str, references: list[str]) -> float:
+def _squad(metric: str, prediction: str, references: list[str]) -> float:
     from torchmetrics.functional.text import squad
 
-    def score(text: str, answers: list[str]) -> Any:
-        return squad({"prediction_text": text, "id": ""}, {"answers": {"text": answers}, "id": ""})
+    def percentage(name: str, text: str, answers: list[str]) -> float:
+        return float(squad({"prediction_text": text, "id": ""}, {"answers": {"text": answers}, "id": ""})[name])
 
     # SQuAD 2.0 leaves out references that normalise to nothing, unless there is no other.
-    meaningful = [each for each in references if not score("", [each])["exact_match"]]
-    return round(float(score(prediction, meaningful or [""])[part]) / 100, 7)  # It comes as a float32 percentage.
+    meaningful = [reference for reference in references if not percentage("exact_match", "", [reference])]
+    return round(percentage(metric, prediction, meaningful or [""]) / 100, 7)  # It was computed in float32.
 
 
 def _rouge_l(prediction: str, references: list[str]) -> float:
@@ -36,7 +41,7 @@ def _rouge_l(prediction: str, references: list[str]) -> float:
     return float(scores["rougeL_fmeasure"])
 
 
-_BUILT_IN = {
+_BUILT_IN: dict[str, Metric | None] = {
     "token_f1": partial(_squad, "f1"),
     "exact_match": partial(_squad, "exact_match"),
     "rouge_l": _rouge_l,
@@ -45,28 +50,32 @@ _BUILT_IN = {
 
 
 def text_metrics(names: Iterable[str]) -> dict[str, Metric]:
-    """Those of the named metrics that score text, which is all but `loss`."""
-    return {name: metric for name in names if (metric := choose("metric", name, _BUILT_IN))}
+    """Look up those of the named metrics that score text, which is all but `loss`."""
+    metrics = {name: choose("metric", name, _BUILT_IN) for name in names}
+    return {name: metric for name, metric in metrics.items() if metric}
 
 
 def score_text(
     metrics: Mapping[str, Metric], prediction: str, references: list[str], pattern: str | None
 ) -> dict[str, float]:
+    """Score one prediction with each metric. With a `pattern`, only its last match in each text counts."""
     if pattern:
         prediction = _last_match(pattern, prediction, "")
-        references = [_last_match(pattern, each, each) for each in references]
+        references = [_last_match(pattern, reference, reference) for reference in references]
     return {name: float(metric(prediction, references)) for name, metric in metrics.items()}
 
 
-def _last_match(pattern: str, text: str, otherwise: str) -> str:
+def _last_match(pattern: str, text: str, default: str) -> str:
+    """Return the first group that took part in the last match, or else that whole match."""
     matches = list(re.finditer(pattern, text))
-    return (
-        next((group for group in matches[-1].groups() if group is not None), matches[-1][0]) if matches else otherwise
-    )
+    if not matches:
+        return default
+    groups = [group for group in matches[-1].groups() if group is not None]
+    return groups[0] if groups else matches[-1][0]
 
 
 def summarise(lines: Sequence[Line]) -> dict[str, float]:
-    """The mean over rows; for `loss`, over tokens."""
+    """Return each score's mean over the rows. The mean of `loss` is over tokens."""
     means = {}
     for name in lines[0]["scores"]:
         weights = [line.get("loss_tokens", 1) if name == "loss" else 1 for line in lines]
@@ -76,8 +85,10 @@ def summarise(lines: Sequence[Line]) -> dict[str, float]:
 
 
 def summarise_groups(lines: Sequence[Line], field: str) -> dict[str, dict[str, float]]:
+    """Return the means of the scores for each value that a field of the rows' metadata has."""
     groups = defaultdict(list)
     for line in lines:
         value = field_of(line.get("metadata") or {}, field)
-        groups[value if isinstance(value, str) else json.dumps(value, default=str)].append(line)
+        name = value if isinstance(value, str) else json.dumps(value, default=str)
+        groups[name].append(line)
     return {name: summarise(groups[name]) for name in sorted(groups)}

@@ -1,15 +1,14 @@
 """Predictions files: writing them, and scoring them again."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from padless.config.evaluation import ScoringKeys
 from padless.config.options import ReadOptions
 from padless.data.sources.files import DataFile
-from padless.data.sources.rows import Fields
-from padless.evaluation.metrics import Line, score_text, summarise, summarise_groups, text_metrics
+from padless.data.sources.rows import Fields, Row
+from padless.evaluation.metrics import Line, Metric, Summary, score_text, summarise, summarise_groups, text_metrics
 from padless.util.errors import BadRow, PadlessError
 from padless.util.templates import field_of, text_of
 
@@ -18,51 +17,70 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def as_json_lines(lines: Iterable[Line]) -> bytes:
-    def plain(value: Any) -> Any:
+    """Return the content of a predictions file that has these lines."""
+
+    def as_json(value: object) -> object:
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
-    text = "".join(json.dumps(line, ensure_ascii=False, default=plain) + "\n" for line in lines)
+    text = "".join(json.dumps(line, ensure_ascii=False, default=as_json) + "\n" for line in lines)
     return text.translate(_LINE_BREAKS).encode(errors="backslashreplace")
 
 
-def score_file(path: str, names: Sequence[str] | None, keys: ScoringKeys) -> dict[str, Any]:
-    """Text is scored afresh. `loss` needs the model, so it is read from the file."""
-    lines: list[Fields] = []
-    for row, fields in (
-        row for block in DataFile(path, Path(path), "jsonl", ReadOptions()).blocks() for row in block.rows()
-    ):
+def score_file(path: str, names: Sequence[str] | None, keys: ScoringKeys) -> Summary:
+    """Score a predictions file with the named metrics, or else with the defaults and the file's own.
+
+    Text is scored afresh. `loss` needs the model, so it is read from the file.
+    """
+    lines: list[Line] = []
+    metrics: dict[str, Metric] = {}
+    for row, fields in _rows_of(path):
         try:
             if isinstance(fields, BadRow):
                 raise fields
             if not lines:
-                logged = list(fields.get("scores") or ())
-                names = names or (
-                    ["loss"] if logged == ["loss"] else list(dict.fromkeys(["token_f1", "exact_match", *logged]))
-                )
+                names = names or _default_metrics(fields)
                 metrics = text_metrics(names)
-            scores = {}
-            if metrics:
-                pattern = (
-                    keys.answer_pattern
-                    or ScoringKeys.parse({"answer_pattern": fields.get("answer_pattern")}, path).answer_pattern
-                )
-                scores = score_text(metrics, text_of(fields, "prediction"), _references(fields), pattern)
-            if "loss" in (names or ()):
+            scores = _text_scores(fields, metrics, keys.answer_pattern, path)
+            if names and "loss" in names:
                 scores["loss"] = field_of(fields, "scores.loss")
-            if keys.group_by:
+            if keys.group_by:  # A missing field is reported here, where the row is known.
                 field_of(fields.get("metadata") or {}, keys.group_by)
             lines.append({**fields, "scores": scores})
         except BadRow as fault:
             raise PadlessError(f"{path}, row {row}: {fault}") from None
     if not lines:
         raise PadlessError(f"{path} has no predictions.")
-    groups = {"groups": summarise_groups(lines, keys.group_by)} if keys.group_by else {}
-    return {**summarise(lines), "rows": len(lines), **groups}
+    summary: Summary = {**summarise(lines), "rows": len(lines)}
+    if keys.group_by:
+        summary["groups"] = summarise_groups(lines, keys.group_by)
+    return summary
+
+
+def _rows_of(path: str) -> Iterator[Row]:
+    for block in DataFile(path, Path(path), "jsonl", ReadOptions()).blocks():
+        yield from block.rows()
+
+
+def _default_metrics(first_line: Fields) -> list[str]:
+    logged = list(first_line.get("scores") or ())
+    if logged == ["loss"]:  # Nothing was generated.
+        return logged
+    return list(dict.fromkeys(["token_f1", "exact_match", *logged]))
+
+
+def _text_scores(fields: Fields, metrics: Mapping[str, Metric], pattern: str | None, path: str) -> dict[str, float]:
+    """Score one line's prediction. Without a `pattern`, the line's own `answer_pattern` applies."""
+    if not metrics:
+        return {}
+    if not pattern:
+        pattern = ScoringKeys.parse({"answer_pattern": fields.get("answer_pattern")}, path).answer_pattern
+    return score_text(metrics, text_of(fields, "prediction"), _references(fields), pattern)
 
 
 def _references(fields: Fields) -> list[str]:
     references = field_of(fields, "references")
-    references = [references] if isinstance(references, str) else references
-    if not isinstance(references, list) or not all(isinstance(each, str) for each in references):
+    if isinstance(references, str):
+        return [references]
+    if not isinstance(references, list) or not all(isinstance(reference, str) for reference in references):
         raise BadRow("The field `references` must be a list of texts.")
     return references

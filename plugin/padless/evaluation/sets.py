@@ -1,150 +1,223 @@
 """Answering and scoring every row of some sets, once, on all ranks together."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import distributed
+from torch import distributed, nn
 from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from padless.batching.collators import collator_factory
 from padless.batching.distributed import all_finish_together, has_peers, rank_and_world_size
 from padless.config.evaluation import EvaluationKeys, SetConfig, parse_sets
 from padless.config.options import CollatorOptions
+from padless.config.values import YamlValue
 from padless.data.examples.encoded import Example
 from padless.data.examples.tokenizer import Tokenizer
 from padless.evaluation.generation import Generator, batch_size_for, check_options
-from padless.evaluation.metrics import score_text, summarise, summarise_groups, text_metrics
+from padless.evaluation.metrics import JsonValue, Line, Summary, score_text, summarise, summarise_groups, text_metrics
 from padless.evaluation.predictions import as_json_lines
 from padless.evaluation.questions import Question, QuestionReader
 from padless.model.device import to_device
 from padless.model.patching import patched_attributes
 from padless.model.sequence_losses import sequence_losses
 
-Answer = dict[str, Any]
 
+class EvaluatedModel(NamedTuple):
+    """This is the model to evaluate, with what evaluation must know of where and how it runs."""
 
-class Subject(NamedTuple):
-    """The model to evaluate, in a wrapper that takes a batch and has `generate`."""
-
-    model: Any
+    model: nn.Module  # A wrapper that takes a batch and has `generate`.
     device: torch.device
     seed: int
     takes_flat_rows: bool = False
     is_sharded: bool = False  # Then every rank must run it as often.
-    ranks_a_model: int = 1  # The ranks of a tensor-parallel group compute one model, so they take the same batches.
+    ranks_per_model: int = 1  # The ranks of a tensor-parallel group compute one model, so they take the same batches.
+
+
+class _EvaluationSet(NamedTuple):
+    config: SetConfig
+    questions: list[Question]
+
+
+@dataclass
+class _Answer:
+    prediction: str | None = None  # None if the only metric is `loss`.
+    scores: dict[str, float] = field(default_factory=dict)
+    loss_tokens: int | None = None
 
 
 class Evaluation:
-    def __init__(self, keys: EvaluationKeys, training: Mapping[str, Any], tokenizer: Any) -> None:
-        """`training` holds the keys of the training data."""
+    """An evaluation reads its sets once, and can then score a model on them any number of times.
+
+    `training` holds the keys of the training data, from which a set takes what shapes a prompt.
+    """
+
+    def __init__(
+        self, keys: EvaluationKeys, training: Mapping[str, YamlValue], tokenizer: PreTrainedTokenizerBase
+    ) -> None:
         check_options(keys)
-        self._keys, self._tokenizer, self._metrics = keys, tokenizer, text_metrics(keys.metrics)
-        new_tokens, own = keys.max_new_tokens if keys.generates else None, Tokenizer(tokenizer)
+        self._keys = keys
+        self._tokenizer = tokenizer
+        self._metrics = text_metrics(keys.metrics)
+        max_new_tokens = keys.max_new_tokens if keys.generates else None
+        row_tokenizer = Tokenizer(tokenizer)
         self._sets = {
-            each.name: (each, QuestionReader(each, own, new_tokens).read()) for each in parse_sets(keys, training)
+            config.name: _EvaluationSet(config, QuestionReader(config, row_tokenizer, max_new_tokens).read())
+            for config in parse_sets(keys, training)
         }
 
-    def run(self, subject: Subject, step: int, save: Callable[[str, bytes], str]) -> dict[str, dict[str, Any]]:
-        """Each set's scores, and the address of its `predictions`, which `save` returns."""
-        results = {}
+    def run(self, evaluated: EvaluatedModel, step: int, save: Callable[[str, bytes], str]) -> dict[str, Summary]:
+        """Score the model on all ranks together. Return each set's scores, and the address of its `predictions`.
+
+        `save` takes a file's name and content, and returns its address.
+        """
+        rank, _ = rank_and_world_size()
+        summaries = {}
         for name, (config, questions) in self._sets.items():
-            with _leaving_no_trace(subject):
-                answers = self._answer(subject, config, questions)
-            lines = [_line(question, answers[number], config) for number, question in enumerate(questions)]
-            address, scores = save(f"{name}-step{step}.jsonl", as_json_lines(lines)), summarise(lines)
+            with _evaluation_mode(evaluated):
+                answers = self._answer_all(evaluated, config, questions)
+            lines = [_line(question, answers[index], config) for index, question in enumerate(questions)]
+            address = save(f"{name}-step{step}.jsonl", as_json_lines(lines))
+            scores = summarise(lines)
             groups = {"groups": summarise_groups(lines, config.group_by)} if config.group_by else {}
-            results[name] = {**scores, **groups, "predictions": address}
-            if rank_and_world_size()[0] == 0:
+            summaries[name] = {**scores, **groups, "predictions": address}
+            if rank == 0:
                 shown = ", ".join(f"{metric} {value:.4f}" for metric, value in scores.items())
                 tqdm.write(f"{name} at step {step}: {shown}. Predictions: {address}", sys.stderr)
-        return results
+        return summaries
 
-    def as_metrics(self, name: str, result: Mapping[str, Any]) -> dict[str, float]:
-        """A set's result, under the names that are logged."""
-        field, groups = self._sets[name][0].group_by, result.get("groups", {})
-        by_group = {f"{field}={group}/{key}": value for group, own in groups.items() for key, value in own.items()}
-        return {key: value for key, value in result.items() if key not in ("groups", "predictions")} | by_group
+    def as_metrics(self, name: str, summary: Summary) -> dict[str, float]:
+        """Return the scores in the summary of the set `name`, under the names that are logged."""
+        metrics = {key: value for key, value in summary.items() if key not in ("groups", "predictions")}
+        group_by = self._sets[name].config.group_by
+        for group, scores in summary.get("groups", {}).items():
+            for metric, value in scores.items():
+                metrics[f"{group_by}={group}/{metric}"] = value
+        return metrics
 
-    def _answer(self, subject: Subject, config: SetConfig, questions: list[Question]) -> dict[int, Answer]:
-        rank, world_size = (each // subject.ranks_a_model for each in rank_and_world_size())
-        generate = None
+    def _answer_all(
+        self, evaluated: EvaluatedModel, config: SetConfig, questions: list[Question]
+    ) -> dict[int, _Answer]:
+        """Share the questions among the ranks, and return all ranks' answers by the index of their question."""
+        rank, world_size = rank_and_world_size()
+        replica, replicas = rank // evaluated.ranks_per_model, world_size // evaluated.ranks_per_model
+        generator = None
         if self._keys.generates:
-            generate = Generator(subject.model, self._tokenizer, self._keys, questions, is_sharded=subject.is_sharded)
-        size = batch_size_for(self._keys)
-        # Batches are the same on any number of ranks. The longest go first, so that memory runs out early if at all.
-        order = sorted(range(len(questions)), key=lambda number: -len(questions[number].prompt_tokens))
-        batches = [order[first : first + size] for first in range(0, len(order), size)]
-        own = batches[rank::world_size]
-        fillers = [order[-1:]] * (-(-len(batches) // world_size) - len(own)) if subject.is_sharded else []
-        answers: dict[int, Answer] = {}
-        with all_finish_together():
-            for turn, numbers in enumerate(tqdm(own + fillers, f"Evaluating {config.name}", delay=5, disable=rank > 0)):
-                batch = [questions[number] for number in numbers]
-                found: list[Answer] = [{"prediction": None, "scores": {}} for _ in batch]
-                if generate:
-                    _seed(subject, numbers[0])
-                    texts = generate([question.prompt_tokens for question in batch], subject.device)
-                    for answer, question, text in zip(found, batch, texts, strict=True):
-                        scores = score_text(self._metrics, text, question.references, config.answer_pattern)
-                        answer.update(prediction=text, scores=scores)
-                if "loss" in self._keys.metrics:
-                    for answer, (loss, tokens) in zip(found, self._losses(subject, config, batch), strict=True):
-                        answer["scores"]["loss"], answer["loss_tokens"] = loss / max(tokens, 1), tokens
-                if turn < len(own):
-                    answers.update(zip(numbers, found, strict=True))
-        parts = [answers] * rank_and_world_size()[1]
-        if has_peers():
-            distributed.all_gather_object(parts, answers)
-        return {number: answer for part in parts for number, answer in part.items()}
+            generator = Generator(
+                evaluated.model, self._tokenizer, self._keys, questions, is_sharded=evaluated.is_sharded
+            )
 
-    def _losses(self, subject: Subject, config: SetConfig, questions: list[Question]) -> list[tuple[float, int]]:
-        """The summed loss of each response, and its number of tokens."""
+        batches = _batches(questions, batch_size_for(self._keys))
+        local_batches = batches[replica::replicas]
+        fillers = []
+        if evaluated.is_sharded:  # A rank that has fewer batches repeats the shortest question, and drops the answer.
+            shortest = batches[-1][-1]
+            fillers = [[shortest]] * (math.ceil(len(batches) / replicas) - len(local_batches))
+
+        answers: dict[int, _Answer] = {}
+        with all_finish_together():
+            progress = tqdm(local_batches + fillers, f"Evaluating {config.name}", delay=5, disable=replica > 0)
+            for batch_number, indices in enumerate(progress):
+                if generator:
+                    _seed_sampling(evaluated, indices[0])
+                batch_answers = self._answer(evaluated, generator, config, [questions[index] for index in indices])
+                if batch_number < len(local_batches):
+                    answers.update(zip(indices, batch_answers, strict=True))
+        return _gather(answers)
+
+    def _answer(
+        self, evaluated: EvaluatedModel, generator: Generator | None, config: SetConfig, questions: list[Question]
+    ) -> list[_Answer]:
+        """Answer and score one batch of questions."""
+        answers = [_Answer() for _ in questions]
+        if generator:
+            predictions = generator([question.prompt_tokens for question in questions], evaluated.device)
+            for answer, question, prediction in zip(answers, questions, predictions, strict=True):
+                answer.prediction = prediction
+                answer.scores = score_text(self._metrics, prediction, question.references, config.answer_pattern)
+        if "loss" in self._keys.metrics:
+            for answer, (loss, tokens) in zip(answers, self._losses(evaluated, config, questions), strict=True):
+                answer.scores["loss"] = loss / max(tokens, 1)
+                answer.loss_tokens = tokens
+        return answers
+
+    def _losses(
+        self, evaluated: EvaluatedModel, config: SetConfig, questions: list[Question]
+    ) -> list[tuple[float, int]]:
+        """Return the summed loss of each response, and its number of tokens."""
         sequences = []
         for question in questions:
-            context = len(question.prompt_tokens)
-            limit = config.max_seq_len + (0 if config.decoder_only_format else context)
+            prompt_length = len(question.prompt_tokens)
+            limit = config.max_seq_len + (0 if config.decoder_only_format else prompt_length)
             tokens = np.array(question.prompt_tokens + question.response_tokens)[:limit]
-            sequences.append(Example(tokens, np.arange(len(tokens)) >= context))
-        name = "padding_free" if subject.takes_flat_rows else "padded"
+            sequences.append(Example(tokens, np.arange(len(tokens)) >= prompt_length))
+        name = "padding_free" if evaluated.takes_flat_rows else "padded"
         options = CollatorOptions(name=name, is_encoder_decoder=not config.decoder_only_format)
         batch, targets = collator_factory(name)(options, self._tokenizer)(sequences, 0)
-        batch = {key: to_device(each, subject.device) if torch.is_tensor(each) else each for key, each in batch.items()}
-        losses = sequence_losses(subject.model(batch), batch, shifts_labels=config.decoder_only_format)
+        batch = dict(batch)
+        for key, value in batch.items():
+            if torch.is_tensor(value):
+                batch[key] = to_device(value, evaluated.device)
+        losses = sequence_losses(evaluated.model(batch), batch, shifts_labels=config.decoder_only_format)
         assert losses is not None
         return list(zip(losses.tolist(), targets, strict=True))
 
 
+def _batches(questions: list[Question], size: int) -> list[list[int]]:
+    """Return the indices of the questions in batches, which are the same on any number of ranks.
+
+    The longest prompts go first, so that memory runs out early if at all.
+    """
+    order = sorted(range(len(questions)), key=lambda index: -len(questions[index].prompt_tokens))
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def _gather(answers: dict[int, _Answer]) -> dict[int, _Answer]:
+    """Return this rank's answers together with those of all other ranks."""
+    if not has_peers():
+        return answers
+    _, world_size = rank_and_world_size()
+    by_rank = [answers] * world_size
+    distributed.all_gather_object(by_rank, answers)
+    return {index: answer for rank_answers in by_rank for index, answer in rank_answers.items()}
+
+
 @contextlib.contextmanager
-def _leaving_no_trace(subject: Subject) -> Iterator[None]:
-    in_eval_mode = patched_attributes(*((module, "training", False) for module in subject.model.modules()))
-    with (
-        torch.random.fork_rng([subject.device] if subject.device.type == "cuda" else []),
-        torch.no_grad(),
-        in_eval_mode,
-    ):
+def _evaluation_mode(evaluated: EvaluatedModel) -> Iterator[None]:
+    """Run without dropout or gradients, and then restore each module's mode and the random generators."""
+    eval_modes = [(module, "training", False) for module in evaluated.model.modules()]
+    gpus = [evaluated.device] if evaluated.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.no_grad(), patched_attributes(*eval_modes):
         yield
 
 
-def _seed(subject: Subject, number: int) -> None:
-    """A sampled answer follows from the run's seed and the row."""
-    device = subject.device
+def _seed_sampling(evaluated: EvaluatedModel, question_index: int) -> None:
+    """Make a sampled answer follow from the run's seed and the row."""
+    device = evaluated.device
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(subject.seed * 1_000_003 + number)
+    generator.manual_seed(evaluated.seed * 1_000_003 + question_index)
 
 
-def _line(question: Question, answer: Answer, config: SetConfig) -> dict[str, Any]:
-    return {
+def _line(question: Question, answer: _Answer, config: SetConfig) -> Line:
+    """Return a question's line of the predictions file."""
+    line: dict[str, JsonValue] = {
         "file": question.file,
         "row": question.row,
         "prompt": question.prompt,
         "prompt_truncated": question.is_truncated,
-        "prediction": answer["prediction"],
+        "prediction": answer.prediction,
         "references": question.references,
-        **answer,
-        **({"answer_pattern": config.answer_pattern} if config.answer_pattern else {}),
-        "metadata": question.metadata,
+        "scores": answer.scores,
     }
+    if answer.loss_tokens is not None:
+        line["loss_tokens"] = answer.loss_tokens
+    if config.answer_pattern:
+        line["answer_pattern"] = config.answer_pattern
+    line["metadata"] = question.metadata
+    return line

@@ -1,43 +1,43 @@
 """`padless_generation_eval` on a saved model."""
 
 from collections.abc import Callable
-from typing import Any
 
 from composer import Trainer
+from composer.models import ComposerModel
 from composer.utils import dist, get_device, reproducibility
+from transformers import PreTrainedTokenizerBase
 
 from padless.cli.run_config import model_keys_for
 from padless.cli.training_yaml import TrainingYaml
-from padless.config.evaluation import WHERE
+from padless.config.evaluation import CALLBACK_NAME
+from padless.config.values import YamlMapping
+from padless.evaluation.metrics import Summary
 from padless.integrations.composer.configured import ConfiguredGenerationEval
 
-# The clock is kept, since it names the predictions file.
+# It takes the model's keys, the tokenizer and the `fsdp_config`.
+ModelBuilder = Callable[[YamlMapping, PreTrainedTokenizerBase, YamlMapping | None], ComposerModel]
+
+# These parts of a checkpoint are not loaded. The clock is, since it names the predictions file.
 _ONLY_FOR_TRAINING = [
     "rng",
-    *(
-        f"state/{key}"
-        for key in (
-            "optimizers",
-            "schedulers",
-            "algorithms",
-            "callbacks",
-            "scaler",
-            "dataset_state",
-            "train_metrics",
-            "eval_metrics",
-        )
-    ),
+    "state/optimizers",
+    "state/schedulers",
+    "state/algorithms",
+    "state/callbacks",
+    "state/scaler",
+    "state/dataset_state",
+    "state/train_metrics",
+    "state/eval_metrics",
 ]
 
 
-def evaluate_saved_model(
-    config: TrainingYaml, checkpoint: str | None, build_model: Callable[[dict[str, Any], Any, Any], Any]
-) -> dict[str, dict[str, Any]]:
-    """`build_model` gets the model's keys, the tokenizer and the `fsdp_config`."""
-    callback = ConfiguredGenerationEval(config, config.host, **config.callback_keys(WHERE))
+def evaluate_saved_model(config: TrainingYaml, checkpoint: str | None, build_model: ModelBuilder) -> dict[str, Summary]:
+    """Run `padless_generation_eval` on a checkpoint, or else on the YAML's model. Return each set's scores."""
+    callback = ConfiguredGenerationEval(config, config.host, **config.callback_keys(CALLBACK_NAME))
     keys, checkpoint = model_keys_for(config["model"], checkpoint)
     dist.initialize_dist(get_device(None), timeout=config.get("dist_timeout", 600))
-    reproducibility.seed_all(seed := config.get("seed", 17))
+    seed = config.get("seed", 17)
+    reproducibility.seed_all(seed)
     fsdp = config.get("fsdp_config") if dist.get_world_size() > 1 else None
     trainer = Trainer(
         model=build_model(dict(keys), config.tokenizer, fsdp),

@@ -1,16 +1,18 @@
 """Evaluation by generation, as a Composer callback."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from composer.core import Callback, Event, State, get_precision_context
 from composer.loggers import Logger
 from composer.utils import create_interval_scheduler, dist
+from typing_extensions import Unpack
 
-from padless.config.evaluation import WHERE, EvaluationKeys
+from padless.config.arguments import GenerationEvalArguments
+from padless.config.evaluation import CALLBACK_NAME, EvaluationKeys
+from padless.config.values import YamlValue
 from padless.evaluation.generation import check_options
-from padless.evaluation.metrics import text_metrics
-from padless.evaluation.sets import Evaluation, Subject
+from padless.evaluation.metrics import Summary, text_metrics
+from padless.evaluation.sets import EvaluatedModel, Evaluation
 from padless.integrations.composer.data_spec import Loader
 from padless.integrations.composer.guards import tensor_parallel_degree
 from padless.integrations.composer.internals import unwrapped_model
@@ -22,36 +24,64 @@ __all__ = ["GenerationEval"]
 
 
 class GenerationEval(Callback):
-    """`padless_generation_eval`. The arguments are the keys of its YAML, which docs/evaluation.md lists."""
+    """A Composer callback that generates an answer for every row of some sets, and scores the answers.
 
-    def __init__(self, **keys: Any) -> None:
-        self._keys = EvaluationKeys.parse(keys, WHERE)
-        text_metrics(self._keys.metrics)
+    Each evaluation logs `metrics/generation/SET/METRIC` and writes `SET-stepN.jsonl`. It leaves the weights and the
+    random generators as they were. In a YAML, it is `padless_generation_eval`. See docs/evaluation.md.
+
+    Args:
+        dataset: One set: the keys of a fine-tuning `dataset`, and optionally `name` and `reference_field`. It takes
+            `max_seq_len`, the chat settings and the templates from the training data, unless it has its own.
+        datasets: Several sets in the place of `dataset`: a mapping from name to set, or a list of sets with a `name`.
+        metrics: Any of `token_f1`, `exact_match`, `rouge_l`, `loss` and those that other packages add. The default is
+            the first two. With `loss` alone, nothing is generated.
+        answer_pattern: A regular expression. Only its last match is scored, or that match's first group.
+        group_by: A field of the rows. Each of its values gets scores of its own.
+        max_new_tokens: The most tokens in an answer, 64 by default.
+        batch_size: The rows that a rank answers at once, 8 by default.
+        stop: Strings that end an answer.
+        generation_kwargs: transformers' generation options. The default is greedy decoding.
+        output_dir: The folder or object-store address for the predictions, `predictions` by default. It may hold
+            `{run_name}`.
+        interval: How often to evaluate, such as `500ba`. The default is `1ep`. The end of training is always evaluated.
+        eval_first: Whether to evaluate before the first step too.
+
+    Example:
+        >>> callback = padless.GenerationEval(dataset={"path": "val.jsonl"}, max_new_tokens=32, interval="500ba")
+        >>> Trainer(model=model, train_dataloader=loader, max_duration="2ep", callbacks=[callback]).fit()
+    """
+
+    def __init__(self, **keys: Unpack[GenerationEvalArguments]) -> None:
+        self._keys = EvaluationKeys.parse(keys, CALLBACK_NAME)
+        text_metrics(self._keys.metrics)  # A wrong name fails before training starts.
         check_options(self._keys)
+        interval, final_events = self._keys.interval, {Event.BATCH_END, Event.EPOCH_END}
         try:
-            ends = {Event.BATCH_END, Event.EPOCH_END}
-            self._is_due = create_interval_scheduler(self._keys.interval, checkpoint_events=False, final_events=ends)
+            self._is_due = create_interval_scheduler(interval, checkpoint_events=False, final_events=final_events)
         except ValueError:
             raise PadlessError(
-                f"`{WHERE}.interval` cannot be {self._keys.interval!r}. Use a time, such as 500ba."
+                f"`{CALLBACK_NAME}.interval` cannot be {interval!r}. Use a time, such as 500ba."
             ) from None
         self._evaluation: Evaluation | None = None
         self._last_step: int | None = None
 
-    def _training_keys(self, state: State) -> Mapping[str, Any]:
+    def _training_keys(self, state: State) -> Mapping[str, YamlValue]:
+        """Return the keys of the training data, from which a set takes what shapes a prompt."""
         if not isinstance(state.train_dataloader, Loader):
             return {}
         return state.train_dataloader.dataset.feed.config.dataset.given_values()
 
     def _read_sets(self, state: State) -> Evaluation:
         if self._evaluation is None:
-            if (tokenizer := getattr(unwrapped_model(state), "tokenizer", None)) is None:
-                raise PadlessError(f"`{WHERE}` needs a `HuggingFaceModel` that was given its tokenizer.")
+            tokenizer = getattr(unwrapped_model(state), "tokenizer", None)
+            if tokenizer is None:
+                raise PadlessError(f"`{CALLBACK_NAME}` needs a `HuggingFaceModel` that was given its tokenizer.")
             self._evaluation = Evaluation(self._keys, self._training_keys(state), tokenizer)
             self._destination = Destination(self._keys.output_dir, state.run_name)
         return self._evaluation
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        """Evaluate if it is due, and at most once a step. Composer calls this at every event."""
         if event == Event.FIT_START:
             self._read_sets(state)
             is_due = self._keys.eval_first and state.timestamp.batch == 0
@@ -62,22 +92,30 @@ class GenerationEval(Callback):
         if is_due and self._last_step != state.timestamp.batch.value:
             self.evaluate(state, logger)
 
-    def evaluate(self, state: State, logger: Logger) -> dict[str, dict[str, Any]]:
-        """Evaluate now, on all ranks together. Returns each set's scores, and the address of its `predictions`."""
+    def evaluate(self, state: State, logger: Logger) -> dict[str, Summary]:
+        """Evaluate now. All ranks call this together.
+
+        Args:
+            state: The trainer's `state`.
+            logger: The trainer's `logger`, which gets the scores.
+
+        Returns:
+            For each set by name: its score by each metric, the address of its `predictions` file and, with
+            `group_by`, the scores of its `groups`.
+        """
         evaluation, model = self._read_sets(state), unwrapped_model(state)
         self._last_step = step = state.timestamp.batch.value
-        subject = Subject(
+        evaluated = EvaluatedModel(
             model,
             device_of(state),
             state.rank_zero_seed,
             takes_flat_rows=isinstance(model, FlatRowModel) and model.takes_flat_rows,
             is_sharded=dist.get_world_size() > 1 and not state.is_model_ddp,
-            ranks_a_model=tensor_parallel_degree(state),
+            ranks_per_model=tensor_parallel_degree(state),
         )
         with get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False):
-            results = evaluation.run(subject, step, self._destination.save)
-        for name, scores in results.items():
-            logger.log_metrics(
-                {f"metrics/generation/{name}/{key}": v for key, v in evaluation.as_metrics(name, scores).items()}
-            )
-        return results
+            summaries = evaluation.run(evaluated, step, self._destination.save)
+        for name, summary in summaries.items():
+            metrics = evaluation.as_metrics(name, summary)
+            logger.log_metrics({f"metrics/generation/{name}/{metric}": value for metric, value in metrics.items()})
+        return summaries

@@ -23,7 +23,7 @@ _UPLOAD_ATTEMPTS = 4
 
 
 def fetch(address: str, destination: Path) -> None:
-    """Any one rank may call this by itself."""
+    """Download one file. Any one rank may call this by itself."""
     backend, _, name = parse_uri(address)
     if backend == "dbfs" and name.startswith(MLFLOW_DBFS_PATH_PREFIX):
         # Left to make this store itself, Composer would wait for all the other ranks.
@@ -33,17 +33,25 @@ def fetch(address: str, destination: Path) -> None:
 
 
 def list_folder(address: str) -> list[str]:
-    prefix = f"{parse_uri(address)[2].rstrip('/')}/"
+    """Return the names of the files that lie directly in a folder of an object store."""
+    prefix = f"{_object_name(address).rstrip('/')}/"
     return _names_under(maybe_create_object_store_from_uri(address), prefix)
 
 
+def _object_name(address: str) -> str:
+    """Return the part of an address that follows its bucket."""
+    _, _, name = parse_uri(address)
+    return name
+
+
 def _names_under(store: ObjectStore, prefix: str) -> list[str]:
-    paths = map(PurePosixPath, store.list_objects(prefix.lstrip("/")))
-    return [each.name for each in paths if f"/{each.parent}/".endswith(f"/{prefix.strip('/')}/")]
+    paths = [PurePosixPath(name) for name in store.list_objects(prefix.lstrip("/"))]
+    folder = f"/{prefix.strip('/')}/"
+    return [path.name for path in paths if f"/{path.parent}/".endswith(folder)]
 
 
 class Destination:
-    """All ranks make one together, and rank 0 saves to it."""
+    """A destination is a local or remote folder. All ranks make one together, and rank 0 saves to it."""
 
     def __init__(self, folder: str | Path, run_name: str | None) -> None:
         self.folder = str(folder).replace("{run_name}", run_name or "").replace("{rank}", "0")
@@ -56,7 +64,7 @@ class Destination:
             raise PadlessError(f"Cannot save to {self.folder}: {error}. Name another folder.") from error
 
     def save(self, name: str, content: bytes) -> str:
-        """Returns the file's address."""
+        """Write a file whole on rank 0, and return its address on every rank."""
         address = os.path.join(self.folder, name)
         if dist.get_global_rank() != 0:
             return address
@@ -65,30 +73,32 @@ class Destination:
                 output.write(content)
             return address
         with tempfile.TemporaryDirectory(prefix="padless-") as scratch:
-            Path(scratch, "file").write_bytes(content)
-            self.move(Path(scratch, "file"), name)
+            file = Path(scratch, "file")
+            file.write_bytes(content)
+            self.move(file, name)
         return address
 
     def names_in(self, subfolder: str) -> list[str]:
+        """Return the names of the files in a subfolder."""
         if self.local_folder:
-            return [each.name for each in (self.local_folder / subfolder).glob("*")]
+            return [path.name for path in (self.local_folder / subfolder).glob("*")]
         try:
-            return _names_under(self._store, parse_uri(os.path.join(self.folder, subfolder, ""))[2])
+            return _names_under(self._store, _object_name(os.path.join(self.folder, subfolder, "")))
         except NotImplementedError:
             raise PadlessError(f"The files in {self.folder} cannot be listed. Name another folder.") from None
 
     def remove(self, name: str, empty: bytes) -> None:
-        """Composer's object stores cannot delete, so there the file is replaced by an `empty` one."""
+        """Delete a file. Composer's object stores cannot, so there its content is replaced by `empty`."""
         if self.local_folder:
             (self.local_folder / name).unlink()
         else:
             self.save(name, empty)
 
     def move(self, file: Path, name: str) -> None:
-        """For rank 0. The file is on the disk of `local_folder`, if there is one."""
+        """Move a file here, on rank 0. It must be on the disk of `local_folder`, if there is one."""
         if self.local_folder:
             (self.local_folder / name).parent.mkdir(parents=True, exist_ok=True)
             file.replace(self.local_folder / name)
         else:
             upload = retry(ObjectStoreTransientError, num_attempts=_UPLOAD_ATTEMPTS)(self._store.upload_object)
-            upload(parse_uri(os.path.join(self.folder, name))[2], file)
+            upload(_object_name(os.path.join(self.folder, name)), file)

@@ -8,7 +8,7 @@ from typing import Any
 from padless.batching.collators import collator_factory
 from padless.batching.counters import token_counter
 from padless.batching.state import stock_checkpoint_error
-from padless.cli.host import Host
+from padless.cli.registry import HostRegistry
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
 from padless.config.model import PAIR_MODELS
 from padless.integrations.composer.data_spec import HOW_TO_START_AFRESH
@@ -19,7 +19,7 @@ from padless.util.errors import PadlessError, warn_once
 _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "finetune_embedding_model")
 
 
-def check_and_complete_loaders(config: dict[str, Any], host: Host) -> None:
+def check_and_complete_loaders(config: dict[str, Any], host: HostRegistry) -> None:
     """Each loader also gets the keys that say what it must know of the run."""
     model = str((config.get("model") or {}).get("name"))
     for role, loader in loaders_of(config).items():

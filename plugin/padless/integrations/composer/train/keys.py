@@ -1,16 +1,17 @@
 """The top-level keys of a training YAML, with Foundry's defaults."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from padless.config.keys import Keys
+from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import PadlessError
 
 
 class TrainerKeys(Keys):
-    """These go to Composer's `Trainer` as they are."""
+    """These keys go to Composer's `Trainer` as they are."""
 
     max_duration: int | str
     seed: int = 17
@@ -37,39 +38,41 @@ class TrainerKeys(Keys):
     load_strict_model_weights: bool = True
     load_ignore_keys: list[str] | None = None
     autoresume: bool = False
-    compile_config: dict[str, Any] | None = None
+    compile_config: YamlMapping | None = None
 
 
 class RunKeys(TrainerKeys):
-    model: dict[str, Any]
-    tokenizer: dict[str, Any]
-    optimizer: dict[str, Any]
-    scheduler: dict[str, Any]
-    train_loader: dict[str, Any]
+    """These are all the top-level keys that `padless train` takes."""
+
+    model: YamlMapping
+    tokenizer: YamlMapping
+    optimizer: YamlMapping
+    scheduler: YamlMapping
+    train_loader: YamlMapping
     global_train_batch_size: int = Field(ge=1)
     device_train_microbatch_size: int | float | Literal["auto"] = "auto"
     device_eval_batch_size: int | None = Field(None, ge=1)
     max_seq_len: int | None = None
-    eval_loader: dict[str, Any] | list[dict[str, Any]] | None = None
-    eval_loaders: list[dict[str, Any]] | None = None
+    eval_loader: YamlMapping | list[YamlMapping] | None = None
+    eval_loaders: list[YamlMapping] | None = None
     eval_first: bool = False
-    callbacks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
-    algorithms: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
-    loggers: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
-    profiler: dict[str, Any] | None = None
-    fsdp_config: dict[str, Any] | None = None
+    callbacks: dict[str, YamlMapping | None] = Field(default_factory=dict)
+    algorithms: dict[str, YamlMapping | None] = Field(default_factory=dict)
+    loggers: dict[str, YamlMapping | None] = Field(default_factory=dict)
+    profiler: YamlMapping | None = None
+    fsdp_config: YamlMapping | None = None
     run_name: str | None = Field(None, coerce_numbers_to_str=True)
     save_latest_filename: str | None = None
     only_hf_checkpoint: bool = False
     only_composer_checkpoint: bool = False
     log_config: bool = True
-    metadata: dict[str, Any] = Field(default_factory=dict)
+    metadata: YamlMapping = Field(default_factory=dict)
     flatten_metadata: bool = True
     max_split_size_mb: int | None = None
     expandable_segments: bool = True
     cuda_load_lazy: bool = False
     code_paths: list[str] | None = None
-    variables: dict[str, Any] | None = None
+    variables: YamlMapping | None = None
 
 
 _IN_CONTEXT = "Remove it, and score the saved folder with another tool, or use `padless_generation_eval`"
@@ -82,13 +85,15 @@ _WAYS_OUT = {
 }
 
 
-def parse_run(config: Mapping[str, Any]) -> RunKeys:
+def parse_run(config: Mapping[str, YamlValue]) -> RunKeys:
+    """Check a YAML's top-level keys. One that needs Foundry is refused, with its remedy."""
     for key, way_out in _WAYS_OUT.items():
         if config.get(key) is not None:
             raise PadlessError(f"`{key}` needs LLM Foundry. {way_out}.")
     keys = RunKeys.parse({key: value for key, value in config.items() if key not in _WAYS_OUT}, "")
-    for key in keys.tokenizer.keys() - {"name", "kwargs"}:
-        raise PadlessError(f"`tokenizer.{key}` is not a known key. Put it under `tokenizer.kwargs`.")
+    for key in keys.tokenizer:
+        if key not in ("name", "kwargs"):
+            raise PadlessError(f"`tokenizer.{key}` is not a known key. Put it under `tokenizer.kwargs`.")
     if keys.eval_loader and keys.eval_loaders:
         raise PadlessError("Give `eval_loader` or `eval_loaders`, not both.")
     if keys.only_hf_checkpoint and "hf_checkpointer" not in keys.callbacks:

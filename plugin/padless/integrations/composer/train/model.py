@@ -1,24 +1,32 @@
 """The models without Foundry, ready for FSDP."""
 
-from typing import Any
-
 import torch
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 from composer.utils import dist
 from torch import Tensor, nn
 from torchmetrics import Metric
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from padless.batching.distributed import all_finish_together
 from padless.cli.model import load_model
 from padless.config.model import DPOKeys, ModelKeys, parse_model
+from padless.config.values import YamlMapping
 from padless.integrations.composer.models import CausalLM, FlatRowModel
 from padless.integrations.composer.preference import DPO, RewardModel
 from padless.util.errors import PadlessError, warn_once
 from padless.util.labels import IGNORED
 
+_WRAPPERS = {"padless_causal_lm": CausalLM, "padless_dpo": DPO, "padless_reward": RewardModel}
+
 
 class TokenAccuracy(Metric):
-    """Its name and state are those of Foundry's, so that logs and checkpoints carry over."""
+    """This is the share of targets that the model predicts.
+
+    Its name and state are those of Foundry's metric, so that logs and checkpoints carry over.
+    """
+
+    correct_tokens: Tensor
+    total_tokens: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,8 +41,11 @@ class TokenAccuracy(Metric):
         return self.correct_tokens / self.total_tokens
 
 
-def build_model(values: dict[str, Any], tokenizer: Any, fsdp: dict[str, Any] | None) -> FlatRowModel:
-    """All ranks call this together. It completes `fsdp` with what the model's keys need."""
+def build_model(values: YamlMapping, tokenizer: PreTrainedTokenizerBase, fsdp: YamlMapping | None) -> FlatRowModel:
+    """Build Composer's model from the keys under `model`. All ranks call this together.
+
+    It completes `fsdp`, the `fsdp_config`, with what the model's keys need.
+    """
     keys = parse_model(values)
     has_weights = _has_weights(keys, fsdp)
     with all_finish_together():
@@ -45,7 +56,8 @@ def build_model(values: dict[str, Any], tokenizer: Any, fsdp: dict[str, Any] | N
     def metrics() -> list[Metric]:
         return [LanguageCrossEntropy(), LanguagePerplexity(), TokenAccuracy()]
 
-    return {"padless_causal_lm": CausalLM, "padless_dpo": DPO, "padless_reward": RewardModel}[keys.name](
+    dpo_arguments = {key: values[key] for key in DPOKeys.model_fields if key in values}
+    return _WRAPPERS[keys.name](
         model,
         tokenizer,
         share_prefixes=keys.share_prefixes,
@@ -53,30 +65,42 @@ def build_model(values: dict[str, Any], tokenizer: Any, fsdp: dict[str, Any] | N
         eval_metrics=metrics(),
         allow_embedding_resizing=keys.allow_embedding_resizing,
         should_save_peft_only=keys.should_save_peft_only,
-        **{key: values[key] for key in DPOKeys.model_fields if key in values},
+        **dpo_arguments,
     )
 
 
-def _has_weights(keys: ModelKeys, fsdp: dict[str, Any] | None) -> bool:
+def _has_weights(keys: ModelKeys, fsdp: YamlMapping | None) -> bool:
+    """Say whether this rank loads or initialises the weights itself. Otherwise FSDP fills them."""
     if keys.init_device != "cpu" and fsdp is None:
         warn_once(f"Without FSDP on several ranks, `init_device: {keys.init_device}` loads the model as `cpu` does.")
         return True
     if keys.init_device == "meta" and keys.pretrained:
         raise PadlessError("`model.init_device: meta` cannot load weights. Use `mixed`, or set `pretrained: false`.")
-    return keys.init_device == "cpu" or (keys.init_device == "mixed" and dist.get_global_rank() == 0)
+    if keys.init_device == "mixed":
+        return dist.get_global_rank() == 0
+    return keys.init_device == "cpu"
 
 
-def _prepare_for_fsdp(model: Any, keys: ModelKeys, fsdp: dict[str, Any]) -> None:
-    """Composer reads these attributes. Each layer is a unit, and the embeddings and the head stay with the root."""
-    names = {name for each in model.modules() for name in getattr(each, "_no_split_modules", None) or ()}
-    if not any(type(each).__name__ in names for each in model.modules()):
-        longest = max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=len)
-        names = {type(each).__name__ for each in longest}
-    layers = {each for each in model.modules() if type(each).__name__ in names}
+def _layers_of(model: nn.Module) -> set[nn.Module]:
+    """Return the layers that transformers keeps whole, or else those of the model's longest list of modules."""
+    modules = list(model.modules())
+    class_names: set[str] = set()
+    for module in modules:
+        class_names.update(getattr(module, "_no_split_modules", None) or ())
+    if not any(type(module).__name__ in class_names for module in modules):
+        module_lists = [module for module in modules if isinstance(module, nn.ModuleList)]
+        class_names = {type(layer).__name__ for layer in max(module_lists, key=len)}
+    return {module for module in modules if type(module).__name__ in class_names}
+
+
+def _prepare_for_fsdp(model: PreTrainedModel, keys: ModelKeys, fsdp: YamlMapping) -> None:
+    """Set the attributes that Composer reads. Each layer is a unit, and embeddings and head stay with the root."""
+    layers = _layers_of(model)
     model.fsdp_wrap_fn = model.activation_checkpointing_fn = lambda module: module in layers
     if not fsdp.get("use_orig_params", True):  # A flat parameter is then all trained, or all frozen.
         for name, module in model.named_modules():
-            if "lora_" in name and isinstance(module, nn.Linear):
+            is_adapter = "lora_" in name and isinstance(module, nn.Linear)
+            if is_adapter:
                 module._fsdp_wrap = True
     # With `mixed`, rank 0's weights replace whatever the others have.
     model.param_init_fn = model._init_weights if keys.init_device == "meta" else lambda module: None

@@ -3,16 +3,17 @@
 import copy
 import dataclasses
 import os
-from typing import Any
+from typing import Literal
 
-from composer import Evaluator, Trainer
+from composer import Callback, Evaluator, Trainer
 from composer.utils import FSDPConfig, dist, get_device, reproducibility
 
 from padless.batching.distributed import all_finish_together
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse
 from padless.cli.training_yaml import TrainingYaml
-from padless.config.evaluation import WHERE
+from padless.config.evaluation import CALLBACK_NAME
 from padless.config.model import parse_model
+from padless.config.values import YamlMapping
 from padless.integrations.composer.configured import ConfiguredGenerationEval, ConfiguredMonitor
 from padless.integrations.composer.data_spec import build_loader
 from padless.integrations.composer.preflight import check_and_complete_loaders
@@ -23,75 +24,95 @@ from padless.integrations.composer.train.parts import OptimizerPlan, build_part,
 from padless.util.errors import PadlessError, suggest, warn_once
 from padless.util.extensions import require
 
+MicrobatchSize = float | Literal["auto"]
+
 
 def train(training_yaml: TrainingYaml) -> Trainer:
+    """Do what the YAML asks, which is to train or only to save a checkpoint. The caller closes the trainer."""
     config = dict(training_yaml)
     keys = parse_run(config)
     trainer = _build_trainer(training_yaml, config, keys)
+    state = trainer.state
     if keys.only_hf_checkpoint:
-        next(each for each in trainer.state.callbacks if isinstance(each, HuggingFaceCheckpointer)).save(trainer.state)
+        checkpointer = next(callback for callback in state.callbacks if isinstance(callback, HuggingFaceCheckpointer))
+        checkpointer.save(state)
     elif keys.only_composer_checkpoint:
         trainer.save_checkpoint_to_save_folder()
     else:
-        metadata = keys.metadata if keys.flatten_metadata else {"metadata": keys.metadata}
-        logged = {key: value for key, value in config.items() if keys.log_config and key != "metadata"}
-        trainer.logger.log_hyperparameters({**logged, **(metadata if keys.metadata else {})})
-        if keys.eval_first and trainer.state.evaluators and trainer.state.timestamp.batch == 0:
+        trainer.logger.log_hyperparameters(_hyperparameters(config, keys))
+        if keys.eval_first and state.evaluators and state.timestamp.batch == 0:
             trainer.eval()
         trainer.fit()
     return trainer
 
 
-def _build_trainer(training_yaml: TrainingYaml, config: dict[str, Any], keys: RunKeys) -> Trainer:
+def _hyperparameters(config: YamlMapping, keys: RunKeys) -> YamlMapping:
+    """Return what is logged of the YAML: its keys unless `log_config` is off, and its `metadata`."""
+    logged = dict(config) if keys.log_config else {}
+    logged.pop("metadata", None)
+    if keys.flatten_metadata:
+        logged.update(keys.metadata)
+    elif keys.metadata:
+        logged["metadata"] = keys.metadata
+    return logged
+
+
+def _build_trainer(training_yaml: TrainingYaml, config: YamlMapping, keys: RunKeys) -> Trainer:
     parse_model(keys.model)
     _check_loaders(training_yaml, config)
     device_batch_size, microbatch_size = _batch_sizes(keys)
-    fsdp, optimizer = _fsdp_config(keys), OptimizerPlan(keys.optimizer)
-    schedule = dict(keys.scheduler)
+    eval_batch_size = _eval_batch_size(keys, microbatch_size)
+    fsdp = _fsdp_config(keys)
+    optimizer = OptimizerPlan(keys.optimizer)
+    scheduler_keys = dict(keys.scheduler)
+    scheduler_name = scheduler_keys.pop("name", None)
     parts = {
-        "schedulers": build_part("scheduler", schedule.pop("name", None), schedule),
-        "algorithms": [build_part("algorithms", *each) for each in keys.algorithms.items()],
-        "callbacks": [_callback(training_yaml, config, *each) for each in keys.callbacks.items()],
-        "loggers": [build_part("loggers", *each) for each in keys.loggers.items()],
+        "schedulers": build_part("scheduler", scheduler_name, scheduler_keys),
+        "algorithms": [build_part("algorithms", name, values) for name, values in keys.algorithms.items()],
+        "callbacks": [_callback(training_yaml, config, name, values) for name, values in keys.callbacks.items()],
+        "loggers": [build_part("loggers", name, values) for name, values in keys.loggers.items()],
         "profiler": build_profiler(keys.profiler) if keys.profiler else None,
     }
+
     _start_process(keys)
     with all_finish_together():
         tokenizer = training_yaml.tokenizer
-    eval_batch_size = keys.device_eval_batch_size or (1 if microbatch_size == "auto" else max(1, int(microbatch_size)))
-    loaders = {
-        role: build_loader(
-            parse(loader, key_of(role), training_yaml.host),
-            tokenizer,
-            device_batch_size if role == "train" else eval_batch_size,
-        )
-        for role, loader in loaders_of(config).items()
-    }
+    loaders = {}
+    for role, loader_keys in loaders_of(config).items():
+        loader_config = parse(loader_keys, key_of(role), training_yaml.host)
+        batch_size = device_batch_size if role == "train" else eval_batch_size
+        loaders[role] = build_loader(loader_config, tokenizer, batch_size)
+    train_loader = loaders.pop("train")
     model = build_model(keys.model, tokenizer, fsdp)
-    names = list(model.get_metrics(is_train=False))
+    metrics = list(model.get_metrics(is_train=False))
+    evaluators = [
+        Evaluator(label=role, dataloader=loader, metric_names=metrics, device_eval_microbatch_size=eval_batch_size)
+        for role, loader in loaders.items()
+    ]
     is_sharded = fsdp and fsdp.get("state_dict_type") == "sharded"
+    default_latest_filename = "latest-sharded-rank{rank}" if is_sharded else "latest-rank{rank}.pt"
     return Trainer(
         model=model,
-        train_dataloader=loaders.pop("train"),
-        eval_dataloader=[
-            Evaluator(label=role, dataloader=loader, metric_names=names, device_eval_microbatch_size=eval_batch_size)
-            for role, loader in loaders.items()
-        ],
+        train_dataloader=train_loader,
+        eval_dataloader=evaluators,
         optimizers=optimizer.build(model),
         device_train_microbatch_size=microbatch_size,
         parallelism_config=None if fsdp is None else {"fsdp": fsdp},
         run_name=keys.run_name or os.environ.get("RUN_NAME"),
-        save_latest_filename=keys.save_latest_filename
-        or ("latest-sharded-rank{rank}" if is_sharded else "latest-rank{rank}.pt"),
+        save_latest_filename=keys.save_latest_filename or default_latest_filename,
         **parts,
         **keys.model_dump(include=set(TrainerKeys.model_fields)),
     )
 
 
-def _check_loaders(training_yaml: TrainingYaml, config: dict[str, Any]) -> None:
-    loaders, listed = loaders_of(config), config.get("eval_loader") or config.get("eval_loaders")
-    if isinstance(listed, list) and len({each.get("label") for each in listed} - {None}) < len(listed):
-        raise PadlessError("Give each eval loader of the list a `label` of its own.")
+def _check_loaders(training_yaml: TrainingYaml, config: YamlMapping) -> None:
+    """Refuse stock loaders and wrong keys, and tell each loader in `config` what it must know of the run."""
+    eval_loaders = config.get("eval_loader") or config.get("eval_loaders")
+    if isinstance(eval_loaders, list):
+        labels = {loader.get("label") for loader in eval_loaders} - {None}
+        if len(labels) < len(eval_loaders):
+            raise PadlessError("Give each eval loader of the list a `label` of its own.")
+    loaders = loaders_of(config)
     for role, loader in loaders.items():
         if loader.get("name") not in LOADERS:
             raise PadlessError(
@@ -99,12 +120,13 @@ def _check_loaders(training_yaml: TrainingYaml, config: dict[str, Any]) -> None:
             )
     check_and_complete_loaders(config, training_yaml.host)
     for role, loader in loaders.items():
-        for key in (each for each in ("remote", "local", "streams") if loader["dataset"].get(each)):
-            require("streaming", f"`{key_of(role)}.dataset.{key}`")
+        for key in ("remote", "local", "streams"):
+            if loader["dataset"].get(key):
+                require("streaming", f"`{key_of(role)}.dataset.{key}`")
 
 
-def _batch_sizes(keys: RunKeys) -> tuple[int, Any]:
-    """Of a device's batch, and of a microbatch."""
+def _batch_sizes(keys: RunKeys) -> tuple[int, MicrobatchSize]:
+    """Return the size of a device's batch, and that of a microbatch."""
     size, left_over = divmod(keys.global_train_batch_size, dist.get_world_size())
     if left_over:
         raise PadlessError(
@@ -112,10 +134,19 @@ def _batch_sizes(keys: RunKeys) -> tuple[int, Any]:
             f"{dist.get_world_size()} ranks."
         )
     microbatch = keys.device_train_microbatch_size
-    return size, microbatch if microbatch == "auto" else min(microbatch, size)
+    if microbatch == "auto":
+        return size, microbatch
+    return size, min(microbatch, size)
 
 
-def _fsdp_config(keys: RunKeys) -> dict[str, Any] | None:
+def _eval_batch_size(keys: RunKeys, microbatch_size: MicrobatchSize) -> int:
+    if keys.device_eval_batch_size:
+        return keys.device_eval_batch_size
+    return 1 if microbatch_size == "auto" else max(1, int(microbatch_size))
+
+
+def _fsdp_config(keys: RunKeys) -> YamlMapping | None:
+    """Return a checked copy of `fsdp_config`, or None if FSDP is not used."""
     known = [field.name for field in dataclasses.fields(FSDPConfig) if field.init]
     for key in keys.fsdp_config or ():
         if key in ("load_planner", "save_planner"):
@@ -128,17 +159,22 @@ def _fsdp_config(keys: RunKeys) -> dict[str, Any] | None:
     return copy.deepcopy(keys.fsdp_config)
 
 
-def _callback(training_yaml: TrainingYaml, config: dict[str, Any], name: str, keys: dict[str, Any] | None) -> Any:
+def _callback(training_yaml: TrainingYaml, config: YamlMapping, name: str, keys: YamlMapping | None) -> Callback:
     if name == "padless_monitor":
         return ConfiguredMonitor(copy.deepcopy(config), **(keys or {}))
-    if name == WHERE:
+    if name == CALLBACK_NAME:
         return ConfiguredGenerationEval(config, training_yaml.host, **(keys or {}))
     return build_part("callbacks", name, keys)
 
 
 def _start_process(keys: RunKeys) -> None:
-    allocator = [f"max_split_size_mb:{keys.max_split_size_mb}"] if keys.max_split_size_mb else []
-    if allocator := allocator + ["expandable_segments:True"] * keys.expandable_segments:
+    """Set CUDA's options before it starts, join the process group, and seed the random generators."""
+    allocator = []
+    if keys.max_split_size_mb:
+        allocator.append(f"max_split_size_mb:{keys.max_split_size_mb}")
+    if keys.expandable_segments:
+        allocator.append("expandable_segments:True")
+    if allocator:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(allocator)
     if keys.cuda_load_lazy:
         os.environ["CUDA_MODULE_LOADING"] = "LAZY"
