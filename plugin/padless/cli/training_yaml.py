@@ -1,11 +1,13 @@
 """A training YAML, read as Foundry reads it but without Foundry."""
 
+from __future__ import annotations
+
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -15,50 +17,70 @@ from padless.batching.ranks import count_data_ranks
 from padless.cli.registry import HostRegistry
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
 from padless.config.times import parse_duration
+from padless.config.values import YamlMapping, YamlValue
 from padless.feeds.opening import open_feed
 from padless.reports.run import Run
 from padless.util.errors import PadlessError, suggest
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def _overridden(config: DictConfig, override: str) -> Any:
-    """Foundry's merge, which cannot reach into a list. An update can, but would not follow an interpolation."""
-    if not re.search(r"\.\d+(\.|$)|\[\d+\]", override.partition("=")[0]):
-        return OmegaConf.merge(config, OmegaConf.from_cli([override]))
-    config.merge_with_dotlist([override])
+_LIST_INDEX = re.compile(r"\.\d+(\.|$)|\[\d+\]")  # As in `sources.0.weight` or `sources[0].weight`.
+
+
+def _load(path: str, overrides: Sequence[str]) -> DictConfig:
+    for override in overrides:
+        if "=" not in override:
+            raise PadlessError(f"`{override}` is no override. Write it as key=value.")
+    try:
+        config = OmegaConf.load(path)
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise PadlessError(f"Cannot read {path}: {error}") from None
+    if not isinstance(config, DictConfig):
+        raise PadlessError(f"{path} must hold a mapping of keys to values.")
+    for override in overrides:
+        try:
+            config = _with_override(config, override)
+        except (TypeError, ValueError, LookupError, yaml.YAMLError, OmegaConfBaseException) as error:
+            raise PadlessError(f"Cannot apply `{override}`: {str(error).splitlines()[0]}") from None
     return config
 
 
-class TrainingYaml(Mapping[str, Any]):
-    """A key is resolved when it is read, so one that only training needs may be unset."""
+def _with_override(config: DictConfig, override: str) -> DictConfig:
+    """Foundry merges, which cannot reach into a list. An update can, but would not follow an interpolation."""
+    key, _, _ = override.partition("=")
+    if _LIST_INDEX.search(key):
+        config.merge_with_dotlist([override])
+        return config
+    return cast(DictConfig, OmegaConf.merge(config, OmegaConf.from_cli([override])))
+
+
+def _run_code(path: str, host: HostRegistry) -> None:
+    try:
+        host.run_code(path)
+    except Exception as error:  # It is the user's own code.
+        if isinstance(error, ModuleNotFoundError) and error.name == "llmfoundry":
+            raise PadlessError(
+                f"{path}, of `code_paths`, needs LLM Foundry. Without it, name a part as `module:Class`."
+            ) from None
+        raise PadlessError(f"Cannot run {path}, of `code_paths`: {error.__cause__ or error}") from None
+
+
+class TrainingYaml(Mapping[str, YamlValue]):
+    """This maps a YAML's top-level keys to their values, after `key=value` overrides. Making one runs `code_paths`.
+
+    A key is resolved when it is read, so one that only training needs may be unset.
+    """
 
     def __init__(self, path: str, overrides: Sequence[str], host: HostRegistry) -> None:
-        self.path, self.host = path, host
-        for override in (each for each in overrides if "=" not in each):
-            raise PadlessError(f"`{override}` is no override. Write it as key=value.")
-        try:
-            loaded = OmegaConf.load(path)
-            if not isinstance(loaded, DictConfig):
-                raise PadlessError(f"{path} must hold a mapping of keys to values.")
-        except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-            raise PadlessError(f"Cannot read {path}: {error}") from None
-        self._config = loaded
-        for override in overrides:
-            try:
-                self._config = _overridden(self._config, override)
-            except (TypeError, ValueError, LookupError, yaml.YAMLError, OmegaConfBaseException) as error:
-                raise PadlessError(f"Cannot apply `{override}`: {str(error).splitlines()[0]}") from None
+        self.path = path
+        self.host = host
+        self._config = _load(path, overrides)
         sys.path.append(os.getcwd())  # As under `composer -m`, for `preprocessing_fn`.
         for code_path in self.get("code_paths") or ():
-            try:
-                host.run_code(code_path)
-            except Exception as error:  # It is the user's own code.
-                if isinstance(error, ModuleNotFoundError) and error.name == "llmfoundry":
-                    raise PadlessError(
-                        f"{code_path}, of `code_paths`, needs LLM Foundry. Without it, name a part as `module:Class`."
-                    ) from None
-                raise PadlessError(f"Cannot run {code_path}, of `code_paths`: {error.__cause__ or error}") from None
+            _run_code(code_path, host)
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> YamlValue:
         if key not in list(self):
             raise KeyError(key)
         try:
@@ -74,7 +96,8 @@ class TrainingYaml(Mapping[str, Any]):
         return len(self._config)
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        """This is the tokenizer that the YAML names, loaded on first use."""
         keys = self.get("tokenizer")
         if not isinstance(keys, dict) or not keys.get("name"):
             raise PadlessError(f"{self.path} needs `tokenizer.name`.")
@@ -86,28 +109,29 @@ class TrainingYaml(Mapping[str, Any]):
         except (OSError, ValueError) as error:
             raise PadlessError(f"Cannot load the tokenizer {name}: {str(error).splitlines()[0]}") from None
 
-    def callback_keys(self, name: str) -> dict[str, Any]:
-        if (keys := (self.get("callbacks") or {}).get(name)) is None:
+    def callback_keys(self, name: str) -> YamlMapping:
+        """Return the keys of a callback that the YAML must have."""
+        keys = (self.get("callbacks") or {}).get(name)
+        if keys is None:
             raise PadlessError(f"The YAML has no `callbacks.{name}`, which this command reads.")
         return keys
 
     def roles(self, wanted: str | None) -> list[str]:
-        """The padless loaders that `--loader` names; without it, all."""
+        """Return the roles of the padless loaders that `--loader` names, or of all without it."""
         loaders = loaders_of(self)
         roles = [role for role in loaders if wanted in (None, role, key_of(role), role.removeprefix("eval/"))]
-        if not roles and wanted in ("eval", "eval_loader") and len(loaders.keys() - {"train"}) == 1:
-            roles = list(loaders.keys() - {"train"})
+        eval_roles = [role for role in loaders if role != "train"]
+        if not roles and wanted in ("eval", "eval_loader") and len(eval_roles) == 1:
+            roles = eval_roles  # The only eval loader needs no label.
         if not roles:
             names = [role.removeprefix("eval/") for role in loaders]
-            raise PadlessError(
-                f"{self.path} has no loader `{wanted or 'train'}`. {suggest(wanted, names) if names else ''}"
-            )
-        ours = [role for role in roles if loaders[role].get("name") in LOADERS]
-        if not ours:
-            raise PadlessError(
-                f"`{key_of(roles[0])}.name` is `{loaders[roles[0]].get('name')}`. Set it to {' or '.join(LOADERS)}."
-            )
-        return ours
+            advice = suggest(wanted, names) if names else ""
+            raise PadlessError(f"{self.path} has no loader `{wanted or 'train'}`. {advice}")
+        padless_roles = [role for role in roles if loaders[role].get("name") in LOADERS]
+        if not padless_roles:
+            name = loaders[roles[0]].get("name")
+            raise PadlessError(f"`{key_of(roles[0])}.name` is `{name}`. Set it to {' or '.join(LOADERS)}.")
+        return padless_roles
 
     def open(self, role: str, world_size: int, *, may_download: bool = False) -> Run:
         config = parse({**run_keys(self, role), **loaders_of(self)[role]}, key_of(role), self.host)
@@ -130,9 +154,10 @@ class TrainingYaml(Mapping[str, Any]):
         return Run(feed, duration, data_ranks, microbatch)
 
     @property
-    def saved_order(self) -> dict[str, Any] | None:
-        """What the monitor has added, if this is an order file."""
-        return self["variables"]["padless"] if OmegaConf.select(self._config, "variables.padless.fingerprint") else None
+    def saved_order(self) -> YamlMapping | None:
+        """This is what the monitor has added to an order file. Any other YAML has None."""
+        is_order_file = OmegaConf.select(self._config, "variables.padless.fingerprint")
+        return self["variables"]["padless"] if is_order_file else None
 
     def _subset(self, key: str) -> int:
         steps = self.get(key)

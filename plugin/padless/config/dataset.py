@@ -5,7 +5,7 @@ import datetime
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 import platformdirs
 from pydantic import Field, PrivateAttr, field_validator, model_validator
@@ -13,27 +13,28 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from padless.config.keys import Keys
 from padless.config.options import Location, ReadOptions
 from padless.config.times import Time, parse_time
+from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import warn_once
 
 D = TypeVar("D", bound="DatasetConfig")
 
 
 class LocationKeys(Keys):
-    """Where the data is. What is there decides the tokens; the address does not."""
+    """These keys say where the data is. What is there decides the tokens; the address does not."""
 
     path: str | Path | list[str | Path] | None = None
     hf_name: str | None = None
-    hf_kwargs: dict[str, Any] = Field(default_factory=dict)
+    hf_kwargs: YamlMapping = Field(default_factory=dict)
     safe_load: bool = False
     split: str | None = None
     remote: str | None = None
     local: str | None = None
-    streams: dict[str, dict[str, Any]] | None = None
+    streams: dict[str, YamlMapping] | None = None
     cache_dir: Path | None = None
 
 
 class StreamingKeys(Keys):
-    """Keys that go to Streaming."""
+    """These keys go to Streaming, and have no effect on data that is not streamed."""
 
     download_retry: int | None = Field(None, ge=1)
     download_timeout: float | None = None
@@ -53,7 +54,7 @@ class StreamingKeys(Keys):
 
 
 class StreamKeys(Keys):
-    """One of `streams`."""
+    """These are the keys of one entry of `streams`."""
 
     remote: str | None = None
     local: str | None = None
@@ -67,7 +68,7 @@ class StreamKeys(Keys):
     keep_zip: bool | None = None
 
     @model_validator(mode="after")
-    def _has_a_place(self) -> "StreamKeys":
+    def _has_a_location(self) -> "StreamKeys":
         if not (self.remote or self.local):
             raise ValueError("give `remote`, `local` or both.")
         if "[" in (self.split or ""):
@@ -76,7 +77,7 @@ class StreamKeys(Keys):
 
 
 class StageKeys(Keys):
-    """One of `stages`."""
+    """These are the keys of one entry of `stages`: when it begins, and the sources' weights from then on."""
 
     at: str
     weights: dict[str, Annotated[float, Field(ge=0)]]
@@ -87,24 +88,25 @@ class StageKeys(Keys):
 
     @field_validator("at", mode="before")
     @classmethod
-    def _has_a_unit(cls, at: Any) -> str:
+    def _has_a_unit(cls, at: object) -> str:
         amount, unit = parse_time(at) or Time(0, "")
-        if unit not in ("ba", "tok", "dur", "ep") or (amount > 1 if unit == "dur" else amount % 1):
+        is_whole_count = unit in ("ba", "tok", "ep") and amount % 1 == 0
+        is_part_of_run = unit == "dur" and amount <= 1
+        if not (is_whole_count or is_part_of_run):
             raise ValueError("write whole batches, tokens or epochs, or a part of the run: 2000ba, 1e9tok, 2ep, 0.8dur")
         return str(at)
 
     @field_validator("weights", mode="before")
     @classmethod
-    def _by_name(cls, weights: Any) -> Any:
-        return (
-            {str(name): each for name, each in weights.items() if each is not None}
-            if isinstance(weights, dict)
-            else weights
-        )
+    def _by_name(cls, weights: object) -> object:
+        """YAML may read a source's name as a number. A null takes a weight out."""
+        if not isinstance(weights, dict):
+            return weights
+        return {str(name): weight for name, weight in weights.items() if weight is not None}
 
 
 class OrderKeys(Keys):
-    """Keys that decide the order and leave the tokens as they are."""
+    """These keys decide the order and leave the tokens as they are."""
 
     shuffle: bool = False
     shuffle_seed: int | None = Field(None, ge=0)
@@ -112,13 +114,15 @@ class OrderKeys(Keys):
     group_by_prefix: bool = False
     lazy: bool = False
     replication: int = Field(1, ge=1)
-    sources: list[dict[str, Any]] | None = Field(None, min_length=1)
+    sources: list[YamlMapping] | None = Field(None, min_length=1)
     on_change: Literal["error", "continue"] = "error"
-    stages: list[dict[str, Any]] = Field(default_factory=list)
+    stages: list[YamlMapping] = Field(default_factory=list)
     skip_steps: list[Annotated[int, Field(ge=1, strict=True)]] = Field(default_factory=list)
 
 
 class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
+    """Every kind of data takes these keys under `dataset`. A subclass adds those of one kind."""
+
     # Whether the sequences of an example must stay in one microbatch, and what `padless show` calls each of them.
     keeps_groups_whole: ClassVar[bool] = False
     sequence_names: ClassVar[tuple[str, ...]] = ()
@@ -128,42 +132,44 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     encoding: str = "utf-8"
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     token_encoding_type: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = "int64"
-    preprocessing_fn: Any = None
+    preprocessing_fn: YamlValue = None
     on_bad_row: Literal["error", "skip"] = "error"
     holdout: float | None = Field(None, gt=0, lt=1)
     _takes_held_out: bool = PrivateAttr(False)
 
     @property
     def takes_held_out(self) -> bool:
+        """Say whether this reads the rows that `holdout` sets aside, in the place of the others."""
         return self._takes_held_out
 
     def for_evaluation(self: D) -> D:
-        """It takes the rows that `holdout` sets aside, and no others."""
-        other = self.model_copy()
-        other._takes_held_out = self.holdout is not None
-        return other
+        """Return a copy that takes the rows that `holdout` sets aside, and no others."""
+        config = self.model_copy()
+        config._takes_held_out = self.holdout is not None
+        return config
 
     @property
     def is_streamed(self) -> bool:
         return bool(self.remote or self.local or self.streams)
 
     def stream_keys(self, where: str = "dataset") -> dict[str, StreamKeys]:
-        """Each stream by name, with the data set's own keys as its defaults."""
-        shared = self.model_dump(include=set(StreamKeys.model_fields), exclude_none=True)
-        return {
-            name: StreamKeys.parse(
-                {**shared, **{k: v for k, v in own.items() if v is not None}}, f"{where}.streams.{name}"
-            )
-            for name, own in (self.streams or {"data": {}}).items()
-        }
+        """Return the keys of each stream by name, with the data set's own keys as its defaults."""
+        defaults = self.model_dump(include=set(StreamKeys.model_fields), exclude_none=True)
+        streams = {}
+        for name, values in (self.streams or {"data": {}}).items():
+            given = {key: value for key, value in values.items() if value is not None}
+            streams[name] = StreamKeys.parse({**defaults, **given}, f"{where}.streams.{name}")
+        return streams
 
     @property
     def cache(self) -> Path:
+        """This is the folder for stores, indexes and downloads."""
         folder = self.cache_dir or os.environ.get("PADLESS_CACHE") or platformdirs.user_cache_dir("padless")
         return Path(folder).expanduser()
 
     @property
     def location(self) -> Location:
+        """This holds what the readers of files need of these keys."""
         reading = ReadOptions(
             encoding=self.encoding,
             delimiter=self.delimiter,
@@ -183,10 +189,18 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
             reading=reading,
         )
 
-    def token_options(self) -> dict[str, Any]:
-        """The options that can change the tokens. Defaults are left out, so a new key changes no old store's name."""
-        other = {*LocationKeys.model_fields, *StreamingKeys.model_fields, *OrderKeys.model_fields, "preprocessing_fn"}
-        options = self.model_dump(mode="json", exclude=other, exclude_defaults=True)
+    def token_options(self) -> YamlMapping:
+        """Return the options that can change the tokens.
+
+        Defaults are left out, so that a new key changes no old store's name.
+        """
+        excluded = {
+            *LocationKeys.model_fields,
+            *StreamingKeys.model_fields,
+            *OrderKeys.model_fields,
+            "preprocessing_fn",
+        }
+        options = self.model_dump(mode="json", exclude=excluded, exclude_defaults=True)
         return {**options, "takes_held_out": True} if self.takes_held_out else options
 
     @field_validator("encoding")
@@ -199,10 +213,10 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
 
     @model_validator(mode="after")
     def _one_way_to_read(self) -> "DatasetConfig":
-        places = self.given("path", "hf_name", "streams", "sources") + self.given("remote", "local")[:1]
-        if len(places) != 1:
-            found = f"`{'` and `'.join(places)}` exclude each other" if places else "no data is named"
-            raise ValueError(f"{found}. Give one of `path`, `hf_name`, `remote` or `local`, `streams` and `sources`.")
+        locations = self.given("path", "hf_name", "streams", "sources") + self.given("remote", "local")[:1]
+        if len(locations) != 1:
+            fault = f"`{'` and `'.join(locations)}` exclude each other" if locations else "no data is named"
+            raise ValueError(f"{fault}. Give one of `path`, `hf_name`, `remote` or `local`, `streams` and `sources`.")
         if self.hf_kwargs and not (self.hf_name or self.sources):
             raise ValueError("`hf_kwargs` needs `hf_name`.")
         if self.lazy and self.packing and not self.is_streamed:
@@ -220,6 +234,8 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
 
 
 class FinetuningConfig(DatasetConfig):
+    """These are the `dataset` keys of `padless_finetuning`, whose rows are prompts with responses, or chats."""
+
     overlong: Literal["truncate", "drop", "drop_oldest_turns", "error"] = "truncate"
     weight_field: str | None = None
     truncate_field: str | None = None
@@ -228,18 +244,18 @@ class FinetuningConfig(DatasetConfig):
     target_prompts: str = "none"
     target_responses: Literal["last", "all", "each"] = "last"
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: YamlMapping = Field(default_factory=dict)
     chat_date: datetime.date = datetime.date(2024, 7, 26)
     decoder_only_format: bool = True
     eos_token_id: int | None = Field(None, ge=0, exclude=True)  # Only compared with the tokenizer's.
 
     @field_validator("target_prompts", "target_responses", mode="before")
     @classmethod
-    def _any_case(cls, value: Any) -> str:
+    def _any_case(cls, value: object) -> str:
         return str(value).lower()
 
     @model_validator(mode="after")
-    def _targets(self) -> "FinetuningConfig":
+    def _targets_agree(self) -> "FinetuningConfig":
         if not re.fullmatch(r"none|all|length>=[1-9]\d*", self.target_prompts):
             raise ValueError(f"`target_prompts` is `none`, `all` or `length>=N`, not `{self.target_prompts}`.")
         if self.target_responses == "each" and self.target_prompts != "none":
@@ -250,6 +266,8 @@ class FinetuningConfig(DatasetConfig):
 
 
 class PreferenceConfig(FinetuningConfig):
+    """These are the `dataset` keys of `padless_preference`, whose rows have a chosen and a rejected answer."""
+
     keeps_groups_whole: ClassVar[bool] = True
     sequence_names: ClassVar[tuple[str, ...]] = ("chosen", "rejected")
 
@@ -261,13 +279,15 @@ class PreferenceConfig(FinetuningConfig):
     decoder_only_format: Literal[True] = True
 
     @model_validator(mode="after")
-    def _two_answers(self) -> "PreferenceConfig":
+    def _has_no_single_response(self) -> "PreferenceConfig":
         if self.response_template:
             raise ValueError("a pair has no `response_template`. Use `chosen_template` and `rejected_template`.")
         return self
 
 
 class TextConfig(DatasetConfig):
+    """These are the `dataset` keys of `padless_text`, whose rows are documents."""
+
     overlong: Literal["split", "truncate", "drop", "error"] = "split"
     text_field: str = "text"
     document: Literal["line", "file"] = "line"
@@ -279,7 +299,7 @@ class TextConfig(DatasetConfig):
     mlm_probability: float | None = Field(None, gt=0, lt=1)
 
     @model_validator(mode="after")
-    def _documents(self) -> "TextConfig":
+    def _one_way_to_cut_documents(self) -> "TextConfig":
         if self.eos_token_id is not None and self.bos_token_id is not None:
             raise ValueError("documents are cut at `eos_token_id` or at `bos_token_id`. Give only one.")
         if self.lazy and self.document == "file":

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, P
 from padless.config.keys import Keys, as_dict
 from padless.config.options import CollatorOptions
 from padless.config.stock import translate_stock_keys
+from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import PadlessError, suggest, warn_once
 
 KINDS: dict[str, type[DatasetConfig]] = {
@@ -21,7 +22,9 @@ KINDS: dict[str, type[DatasetConfig]] = {
 
 
 class LoaderKeys(Keys):
-    dataset: Any
+    """These keys stand directly under a loader. `parse_loader` checks those under its `dataset`."""
+
+    dataset: YamlValue
     collator: str = "padding_free"
     token_counter: str = "non_padding"
     drop_last: bool = False
@@ -38,6 +41,8 @@ class LoaderKeys(Keys):
 
 
 class SourceKeys(Keys):
+    """An entry of `sources` has these keys, beside those of a `dataset`."""
+
     name: str = Field(min_length=1)
     weight: float | None = Field(None, gt=0)
     repeat: float | None = Field(None, gt=0)
@@ -45,12 +50,16 @@ class SourceKeys(Keys):
 
 @dataclass(frozen=True)
 class Source:
+    """A source is one data set of a loader, with its share of the mixture."""
+
     keys: SourceKeys
     dataset: DatasetConfig
 
 
 @dataclass(frozen=True)
 class LoaderConfig:
+    """This holds all of a loader's keys, checked. A loader without `sources` has one source, named `data`."""
+
     keys: LoaderKeys
     dataset: DatasetConfig
     sources: list[Source]
@@ -58,14 +67,17 @@ class LoaderConfig:
 
     @property
     def skip_steps(self) -> list[int]:
+        """These steps, counted from 1, are not trained on. Evaluation skips none."""
         return [] if self.keys.evaluation else self.dataset.skip_steps
 
     @property
     def seed(self) -> int:
+        """This seeds the order: `shuffle_seed` if it is given, or else the run's seed."""
         return self.keys.seed if self.dataset.shuffle_seed is None else self.dataset.shuffle_seed
 
     @property
     def drop_last(self) -> bool:
+        """Say whether an epoch's last, smaller batch is left out. In evaluation it never is."""
         return self.keys.drop_last and not self.keys.evaluation
 
     @property
@@ -83,45 +95,56 @@ class LoaderConfig:
 
     @property
     def padded_row_tokens(self) -> int:
-        """An encoder and a decoder each have `max_seq_len` to themselves."""
+        """This is the most tokens in a padded row. An encoder and a decoder each have `max_seq_len` to themselves."""
         return self.dataset.max_seq_len * (2 if self.collator.is_encoder_decoder else 1)
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether it pays to keep sequences with a common prefix together."""
+        """Say whether it pays to keep sequences with a common prefix together."""
         return bool(self.keys.share_prefixes) and not self.is_padded and isinstance(self.dataset, FinetuningConfig)
 
 
 _WHOLE_LOADER_KEYS = {*OrderKeys.model_fields, "max_seq_len", "decoder_only_format", "mlm_probability"}
 
 
-def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") -> LoaderConfig:
-    values = as_dict(values, where)
-    for key in values.keys() & kind.model_fields.keys():
-        raise PadlessError(f"`{where}.{key}` belongs under `{where}.dataset`.")
+def parse_loader(kind: type[DatasetConfig], loader: object, where: str = "loader") -> LoaderConfig:
+    """Check the keys of a loader, which stand under the key `where`. `kind` is the class of its `dataset` keys."""
+    values = as_dict(loader, where)
+    for key in values:
+        if key in kind.model_fields:
+            raise PadlessError(f"`{where}.{key}` belongs under `{where}.dataset`.")
     keys = LoaderKeys.parse(values, where)
+
     dataset_values = translate_stock_keys(as_dict(keys.dataset, f"{where}.dataset"), f"{where}.dataset")
-    for key in dataset_values.keys() & LoaderKeys.model_fields.keys() - {"seed"}:
-        raise PadlessError(f"`{where}.dataset.{key}` belongs one level up, under `{where}`.")
+    for key in dataset_values:
+        if key in LoaderKeys.model_fields and key != "seed":
+            raise PadlessError(f"`{where}.dataset.{key}` belongs one level up, under `{where}`.")
     dataset_values = with_listed_sources(dataset_values)
     dataset = kind.parse(dataset_values, f"{where}.dataset")
     sources = _parse_sources(kind, dataset_values, f"{where}.dataset.sources") if dataset.sources else []
+
+    stages = []
     if keys.evaluation:
-        dataset, sources = (
-            dataset.for_evaluation(),
-            [Source(each.keys, each.dataset.for_evaluation()) for each in sources],
-        )
+        dataset = dataset.for_evaluation()
+        sources = [Source(source.keys, source.dataset.for_evaluation()) for source in sources]
         for key in dataset.given("stages", "skip_steps"):
             warn_once(f"`{key}` has no effect in evaluation.")
-    stages = [] if keys.evaluation else _parse_stages(dataset, sources, f"{where}.dataset.stages")
-    only_source = Source(SourceKeys.parse({"name": "data"}, where), dataset)
-    config = LoaderConfig(keys, dataset, sources or [only_source], stages)
+    else:
+        stages = _parse_stages(dataset, sources, f"{where}.dataset.stages")
+    if not sources:
+        sources = [Source(SourceKeys.parse({"name": "data"}, where), dataset)]
+    config = LoaderConfig(keys, dataset, sources, stages)
+    _check_keys_together(config, where)
+    return config
 
+
+def _check_keys_together(config: LoaderConfig, where: str) -> None:
+    """Refuse keys that contradict each other, and warn of those that others leave without effect."""
+    keys, dataset = config.keys, config.dataset
     streams = dataset.stream_keys(f"{where}.dataset") if dataset.is_streamed else {}
-    samples_streams = dataset.epoch_size or any(
-        each.given("proportion", "repeat", "choose") for each in streams.values()
-    )
-    if dataset.given("shuffle_seed") and not (dataset.shuffle or samples_streams or config.collator.mlm_probability):
+    has_weighted_stream = any(stream.given("proportion", "repeat", "choose") for stream in streams.values())
+    uses_seed = dataset.shuffle or dataset.epoch_size or has_weighted_stream or config.collator.mlm_probability
+    if dataset.given("shuffle_seed") and not uses_seed:
         warn_once("`shuffle_seed` has no effect without `shuffle: true`.")
     if dataset.keeps_groups_whole and keys.collator != "padding_free":
         raise PadlessError(f"In `{where}`: pairs are trained on flat rows only. Remove `collator`.")
@@ -137,40 +160,51 @@ def parse_loader(kind: type[DatasetConfig], values: Any, where: str = "loader") 
         raise PadlessError(f"In `{where}`: evaluation scores each row once, so remove `weight` and `repeat`.")
     if keys.evaluation and any(stream.given("proportion", "repeat") for stream in streams.values()):
         warn_once("Evaluation scores no row twice, so a stream's `proportion` or `repeat` can only leave rows out.")
-    return config
 
 
-def with_listed_sources(dataset: Mapping[str, Any]) -> dict[str, Any]:
-    """`sources` may be a mapping by name, in which a null takes a source out."""
-    if not isinstance(sources := dataset.get("sources"), Mapping):
+def with_listed_sources(dataset: Mapping[str, YamlValue]) -> YamlMapping:
+    """Return a copy of the `dataset` keys in which `sources` is a list.
+
+    Users may also write it as a mapping by name, in which a null takes a source out.
+    """
+    sources = dataset.get("sources")
+    if not isinstance(sources, Mapping):
         return dict(dataset)
-    named = ((name, as_dict(keys, f"sources.{name}")) for name, keys in sources.items() if keys is not None)
-    return {**dataset, "sources": [{"name": str(name), **keys} for name, keys in named]}
+    listed = []
+    for name, values in sources.items():
+        if values is not None:
+            listed.append({"name": str(name), **as_dict(values, f"sources.{name}")})
+    return {**dataset, "sources": listed}
 
 
-def _parse_sources(kind: type[DatasetConfig], dataset: dict[str, Any], where: str) -> list[Source]:
-    """A source takes the keys of `dataset`, and may override those that concern its own rows."""
-    common = {key: value for key, value in dataset.items() if key != "sources"}
-    sources = []
-    for index, values in enumerate(dataset["sources"]):
-        here = f"{where}[{index}]"
-        for key in values.keys() & _WHOLE_LOADER_KEYS:
-            raise PadlessError(f"`{here}.{key}` is the same for all sources. Move it up, under `dataset`.")
-        own = {key: value for key, value in values.items() if key not in SourceKeys.model_fields}
-        keys = SourceKeys.parse({key: values.get(key) for key in SourceKeys.model_fields}, here)
-        source = Source(keys, kind.parse({**common, **own}, here))
-        if source.dataset.is_streamed:
-            raise PadlessError(f"`{here}` is streamed. Mix streams with `streams`, or give a local folder as `path`.")
-        sources.append(source)
+def _parse_sources(kind: type[DatasetConfig], dataset: YamlMapping, where: str) -> list[Source]:
+    defaults = {key: value for key, value in dataset.items() if key != "sources"}
+    sources = [
+        _parse_source(kind, values, defaults, f"{where}[{index}]") for index, values in enumerate(dataset["sources"])
+    ]
     if len({source.keys.name for source in sources}) < len(sources):
         raise PadlessError(f"Two of `{where}` have the same `name`. Give each its own.")
-    mix = [source.keys for source in sources]
-    if any(keys.weight for keys in mix) and not all(keys.weight and not keys.repeat for keys in mix):
+    has_weight = [source.keys.weight is not None for source in sources]
+    has_repeat = [source.keys.repeat is not None for source in sources]
+    if any(has_weight) and (not all(has_weight) or any(has_repeat)):
         raise PadlessError(
             f"In `{where}`: a `weight` is a share of the whole, so give one to every source and `repeat` to none, "
             "or use `repeat` alone."
         )
     return sources
+
+
+def _parse_source(kind: type[DatasetConfig], values: YamlMapping, defaults: YamlMapping, where: str) -> Source:
+    """A source takes the keys of `dataset` as its `defaults`, and may override those that concern its own rows."""
+    for key in values:
+        if key in _WHOLE_LOADER_KEYS:
+            raise PadlessError(f"`{where}.{key}` is the same for all sources. Move it up, under `dataset`.")
+    keys = SourceKeys.parse({key: values.get(key) for key in SourceKeys.model_fields}, where)
+    overrides = {key: value for key, value in values.items() if key not in SourceKeys.model_fields}
+    dataset = kind.parse({**defaults, **overrides}, where)
+    if dataset.is_streamed:
+        raise PadlessError(f"`{where}` is streamed. Mix streams with `streams`, or give a local folder as `path`.")
+    return Source(keys, dataset)
 
 
 def _parse_stages(dataset: DatasetConfig, sources: list[Source], where: str) -> list[StageKeys]:
@@ -179,14 +213,19 @@ def _parse_stages(dataset: DatasetConfig, sources: list[Source], where: str) -> 
     names = [source.keys.name for source in sources]
     stages = [StageKeys.parse(values, f"{where}[{index}]") for index, values in enumerate(dataset.stages)]
     for index, stage in enumerate(stages):
-        here = f"`{where}[{index}].weights`"
-        for name in stage.weights.keys() - names:
-            raise PadlessError(f"{here} names `{name}`, which is no source. {suggest(name, names)}")
-        for name in (each for each in names if each not in stage.weights):
-            raise PadlessError(f"{here} lacks `{name}`. Give every source a weight: 0 pauses it.")
-        if not any(stage.weights.values()):
-            raise PadlessError(f"{here} are all 0. Give a source a weight.")
+        _check_stage_weights(stage.weights, names, f"{where}[{index}].weights")
     for earlier, later in itertools.combinations(stages, 2):
         if earlier.time.unit == later.time.unit and earlier.time.amount >= later.time.amount:
             raise PadlessError(f"In `{where}`, {later.at} follows {earlier.at}. List the stages in order of time.")
     return stages
+
+
+def _check_stage_weights(weights: Mapping[str, float], source_names: list[str], where: str) -> None:
+    for name in weights:
+        if name not in source_names:
+            raise PadlessError(f"`{where}` names `{name}`, which is no source. {suggest(name, source_names)}")
+    for name in source_names:
+        if name not in weights:
+            raise PadlessError(f"`{where}` lacks `{name}`. Give every source a weight: 0 pauses it.")
+    if not any(weights.values()):
+        raise PadlessError(f"`{where}` are all 0. Give a source a weight.")

@@ -3,14 +3,15 @@
 import os
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from padless.batching.collators import collator_factory
 from padless.batching.counters import token_counter
 from padless.batching.state import stock_checkpoint_error
 from padless.cli.registry import HostRegistry
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
+from padless.config.loader import LoaderConfig
 from padless.config.model import PAIR_MODELS
+from padless.config.values import YamlMapping
 from padless.integrations.composer.data_spec import HOW_TO_START_AFRESH
 from padless.integrations.composer.guards import check_replication, leaking_pair_error
 from padless.model.runner import wrong_kind_of_batch
@@ -19,51 +20,69 @@ from padless.util.errors import PadlessError, warn_once
 _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "finetune_embedding_model")
 
 
-def check_and_complete_loaders(config: dict[str, Any], host: HostRegistry) -> None:
-    """Each loader also gets the keys that say what it must know of the run."""
+def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
+    """Check every loader of a YAML, and add to padless's loaders, in place, what they must know of the run."""
     model = str((config.get("model") or {}).get("name"))
     for role, loader in loaders_of(config).items():
         where = key_of(role)
         has_pairs = loader.get("name") == "padless_preference"
-        if has_pairs != (model in PAIR_MODELS) and (model in _STOCK_MODELS or model.startswith("padless_")):
+        if has_pairs != (model in PAIR_MODELS) and _is_known(model):
             raise PadlessError(f"`{where}` does not suit `{model}`. {wrong_kind_of_batch(has_pairs=has_pairs)}")
         if loader.get("name") not in LOADERS:
-            if model == "padless_causal_lm" and (loader.get("dataset") or {}).get("packing_ratio") not in (None, 1):
-                raise PadlessError(
-                    f"`{where}` packs with a stock loader, whose examples attend to each other. Set its `name` to "
-                    "`padless_finetuning`."
-                )
+            _check_stock_loader(loader, model, where)
             continue
-        loader.update({**run_keys(config, role), **loader})
+        for key, value in run_keys(config, role).items():
+            loader.setdefault(key, value)
         parsed = parse(loader, where, host)
-        collator_factory(parsed.keys.collator)
+        collator_factory(parsed.keys.collator)  # These two refuse a name that they do not know.
         token_counter(parsed.keys.token_counter)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # On one rank, Foundry drops `tp_config`.
             degree = (config.get("tp_config") or {}).get("tensor_parallel_degree", 1)
             check_replication(parsed.dataset.replication, degree, f"{where}.dataset")
-        if (model == "hf_t5") != parsed.collator.is_encoder_decoder and (
-            model in _STOCK_MODELS or model.startswith("padless_")
-        ):
-            raise PadlessError(
-                f"`{where}` does not suit `{model}`. `hf_t5`, and no causal model, takes `padless_finetuning` with "
-                "`collator: padded` and `decoder_only_format: false`."
-            )
-        if parsed.keys.collator == "padding_free" and model in _STOCK_MODELS:
-            raise leaking_pair_error(f"`{model}`")
-        if parsed.keys.drop_last and role != "train":
-            warn_once(f"`{where}.drop_last` has no effect: evaluation scores every row.")
+        _check_collator(parsed, model, where)
         if role == "train":
             _check_sharded_checkpoint(config)
+        elif parsed.keys.drop_last:
+            warn_once(f"`{where}.drop_last` has no effect: evaluation scores every row.")
 
 
-def _check_sharded_checkpoint(config: dict[str, Any]) -> None:
+def _is_known(model: str) -> bool:
+    """Say whether the model is Foundry's or padless's. A user's own model may take any kind of batch."""
+    return model in _STOCK_MODELS or model.startswith("padless_")
+
+
+def _check_stock_loader(loader: YamlMapping, model: str, where: str) -> None:
+    if model != "padless_causal_lm":
+        return
+    packing_ratio = (loader.get("dataset") or {}).get("packing_ratio")
+    if packing_ratio not in (None, 1):
+        raise PadlessError(
+            f"`{where}` packs with a stock loader, whose examples attend to each other. Set its `name` to "
+            "`padless_finetuning`."
+        )
+
+
+def _check_collator(loader: LoaderConfig, model: str, where: str) -> None:
+    is_encoder_decoder = model == "hf_t5"
+    if _is_known(model) and is_encoder_decoder != loader.collator.is_encoder_decoder:
+        raise PadlessError(
+            f"`{where}` does not suit `{model}`. `hf_t5`, and no causal model, takes `padless_finetuning` with "
+            "`collator: padded` and `decoder_only_format: false`."
+        )
+    if loader.keys.collator == "padding_free" and model in _STOCK_MODELS:
+        raise leaking_pair_error(f"`{model}`")
+
+
+def _check_sharded_checkpoint(config: YamlMapping) -> None:
     """Another loader's sharded checkpoint fails on a missing key, before our loader can say why."""
-    ignored = config.get("load_ignore_keys") or ()
-    is_fresh = config.get("load_weights_only") or any(fnmatch("state/dataset_state", each) for each in ignored)
-    folders = [] if is_fresh else [config.get("load_path")]
+    ignored_keys = config.get("load_ignore_keys") or ()
+    ignores_data_state = any(fnmatch("state/dataset_state", pattern) for pattern in ignored_keys)
+    folders = []
+    if config.get("load_path") and not (config.get("load_weights_only") or ignores_data_state):
+        folders.append(str(config["load_path"]))
     if config.get("autoresume") and config.get("save_folder"):
         folders.append(f"{config['save_folder']}/latest-sharded-rank0")
-    for folder in filter(None, folders):
-        index = Path(str(folder).replace("{run_name}", config.get("run_name") or ""), ".metadata")
+    for folder in folders:
+        index = Path(folder.replace("{run_name}", config.get("run_name") or ""), ".metadata")
         if index.is_file() and b"padless_state_version" not in index.read_bytes():
             raise stock_checkpoint_error(HOW_TO_START_AFRESH)
