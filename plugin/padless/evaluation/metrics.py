@@ -6,14 +6,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from padless.util.extensions import choose
+from padless.util.json_value import JsonValue
 from padless.util.templates import field_of
 
 # A metric scores a prediction against its references.
 Metric: TypeAlias = Callable[[str, list[str]], float]
-JsonValue: TypeAlias = Any
 # One line of a predictions file.
 Line: TypeAlias = Mapping[str, JsonValue]
 # A set's mean of each metric, beside other entries such as `groups` and `predictions`.

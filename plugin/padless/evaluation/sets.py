@@ -21,12 +21,13 @@ from padless.config.values import YamlValue
 from padless.data.examples.encoded import Example
 from padless.data.examples.tokenizer import Tokenizer
 from padless.evaluation.generation import Generator, batch_size_for, check_options
-from padless.evaluation.metrics import JsonValue, Line, Summary, score_text, summarise, summarise_groups, text_metrics
+from padless.evaluation.metrics import Line, Summary, score_text, summarise, summarise_groups, text_metrics
 from padless.evaluation.predictions import as_json_lines
 from padless.evaluation.questions import Question, QuestionReader
 from padless.model.device import to_device
 from padless.model.patching import patched_attributes
 from padless.model.sequence_losses import sequence_losses
+from padless.util.json_value import JsonValue
 
 
 class EvaluatedModel(NamedTuple):
