@@ -7,9 +7,12 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := --quiet --numprocesses 2 --dist worksteal
+# These need no host, and depend on the versions of torch and transformers.
+CORE_TESTS := tests/model tests/verify tests/cli tests/batching/test_steps.py tests/batching/test_core_alone.py \
+	tests/objectives/test_pair_models.py
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 
-.PHONY: setup test test-foundry test-core test-composer models lint demo bench lock
+.PHONY: setup quick test test-foundry test-core test-composer models lint demo bench lock
 
 setup: .venv/.ready
 
@@ -31,22 +34,28 @@ $(UV):
 	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps --editable plugin
 	touch $@
 
+# A part of `make test` that reaches every folder of the source.
+quick: setup
+	$(BIN)/pytest $(PYTEST) -m "quick and not slow and not sweep"
+
 test: test-foundry test-core test-composer
 
 # A few of these start the other environments, to compare runs.
 test-foundry: setup .venv-core/.ready .venv-composer/.ready
-	$(BIN)/pytest $(PYTEST)
+	$(BIN)/pytest $(PYTEST) -m "not sweep"
 
 test-core: .venv-core/.ready
-	.venv-core/bin/pytest $(PYTEST) tests/model tests/verify tests/batching/test_steps.py tests/batching/test_core_alone.py \
-		tests/cli tests/objectives/test_pair_models.py
+	.venv-core/bin/pytest $(PYTEST) -m "not sweep" $(CORE_TESTS)
 
 test-composer: .venv-composer/.ready
 	.venv-composer/bin/pytest $(PYTEST) tests/under_composer/test_train.py
 
+# Rewrites the list of architectures, and runs the tests on every architecture and chat template.
 models: setup .venv-core/.ready
 	$(BIN)/python tests/architectures.py
 	.venv-core/bin/python tests/architectures.py
+	$(BIN)/pytest $(PYTEST) -m sweep
+	.venv-core/bin/pytest $(PYTEST) -m sweep $(CORE_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .

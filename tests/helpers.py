@@ -25,6 +25,14 @@ def real_data(name):
     return str(path)
 
 
+def sweep(cases, *, always):
+    """Returns parameters for a test. `make test` runs the cases in `always`, and `make models` the others."""
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=() if case in always else pytest.mark.sweep)
+        for case in cases
+    ]
+
+
 def make_number_tokenizer(size=VOCABULARY, template=None, **special):
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast

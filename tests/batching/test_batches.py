@@ -11,6 +11,8 @@ from transformers import AutoTokenizer, DataCollatorWithFlattening
 from helpers import EOS, loader, make_number_tokenizer, on_ranks, one_epoch, pairs, sequences, steps, words, write_rows
 from padless import PadlessError
 
+pytestmark = pytest.mark.quick
+
 TWO = [{"prompt": "5", "response": "6"}, {"input_ids": [5, 2], "labels": [-100, 2]}]
 
 

@@ -21,6 +21,8 @@ from padless.util.extensions import is_installed
 from runs import free_port
 from tiny_models import gradient, loss_alone, tiny_model, with_reference
 
+pytestmark = pytest.mark.quick
+
 ROWS = [{**row, "prompt": words([7] * 12) * (n % 2) + " " + row["prompt"]} for n, row in enumerate(pairs(15, 20))]
 
 
@@ -75,6 +77,7 @@ def test_many_ranks_with_shared_prefixes_agree_on_their_microbatches(numbers, mo
     assert sum(len(each["padless"].lengths) for step in by_rank for each in step) == 21
 
 
+@pytest.mark.slow
 def test_two_torchrun_ranks_give_the_weights_and_answers_of_one_under_ddp_and_fsdp2(tiny):
     arguments = tiny, write_rows("a.jsonl", ROWS)  # The last step has one row, so one rank gets filler.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", free_port()]
@@ -148,6 +151,7 @@ def test_a_microbatch_that_is_edited_is_trained_as_edited(numbers, edit):
     torch.testing.assert_close(FlatModel(model)(microbatch).loss, loss_alone(reference, examples_of([microbatch])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 def test_a_compiled_model_has_the_same_gradient_and_a_bounded_number_of_graphs(numbers, is_checkpointed):
     torch.compiler.reset()

@@ -21,6 +21,7 @@ def ask(*arguments):
     return helpers.ask(*arguments, main=main)
 
 
+@pytest.mark.quick
 def test_every_command_answers(tiny):
     evaluation = {"dataset": {"path": "a.jsonl"}, "metrics": ["loss", "token_f1"], "max_new_tokens": 3}
     dataset = {"path": write_rows("a.jsonl", pairs(9))}
@@ -34,6 +35,7 @@ def test_every_command_answers(tiny):
     assert ask("score", scores["predictions"])["loss"] == scores["loss"] > 5
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("kind", "warning"), [("bloom", "`bloom` will be refused"), ("llama9", "cannot load `llama9`"), ("qwen3", None)]
 )

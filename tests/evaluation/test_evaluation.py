@@ -50,6 +50,7 @@ def test_batched_predictions_are_those_of_the_stock_model_one_at_a_time(name):
     assert (tokenizer.pad_token, tokenizer.padding_side) == before
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"repetition_penalty": 2.0}, {"num_beams": 2}], ids=str)
 def test_each_row_is_scored_once_and_alike_for_any_batch_size(tiny, options):
     dataset = {"path": write_rows("a.jsonl", pairs(5))}
@@ -74,6 +75,7 @@ def test_loss_alone_generates_nothing_and_is_the_loss_of_training(tiny, monkeypa
     assert [line["prediction"] for line in lines] == [None, None]
 
 
+@pytest.mark.quick
 def test_a_stop_string_ends_the_answer(tiny):
     dataset = {"path": write_rows("a.jsonl", pairs(3))}
     whole = predictions(tiny, dataset)
@@ -114,6 +116,7 @@ def test_the_prompt_of_a_chat_is_all_before_the_last_reply(smollm2):
         assert line["references"] == [reference]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("prediction", "references", "f1", "exact"),
     [
@@ -178,6 +181,7 @@ def evaluating(config, **keys):
     }
 
 
+@pytest.mark.quick
 def test_a_run_evaluates_at_its_interval_and_end_and_trains_as_without(config):
     sets = {
         "all": {"path": "a.jsonl", "group_by": "kind"},

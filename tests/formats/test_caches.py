@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 import padless
 from helpers import closing_streams
 
+pytestmark = pytest.mark.quick
+
 CACHES = {commit: read_pin(f"{commit}/cache.json") for commit in ("1f79fe2", "e860d4b")}
 REFERENCE = read_pin("e860d4b/reference.json")
 

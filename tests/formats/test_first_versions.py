@@ -9,6 +9,8 @@ from helpers import ROOT, ask, loader, one_epoch, sequences
 from padless.data.sources.locate import locate
 from padless.data.store.reader import Store
 
+pytestmark = pytest.mark.quick
+
 FOLDER = ROOT / "tests" / "formats" / "1"
 DATASET = {"path": str(FOLDER / "rows.jsonl"), "max_seq_len": 20, "shuffle": True}
 RUNS = json.loads((FOLDER / "runs.json").read_text())

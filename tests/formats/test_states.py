@@ -5,6 +5,8 @@ from pins import Job, copy_inputs, parsed, read_pin
 
 from helpers import closing_streams
 
+pytestmark = pytest.mark.quick
+
 RUNS = read_pin("e860d4b/states.json")
 
 

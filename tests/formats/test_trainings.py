@@ -8,6 +8,8 @@ from pins import FORMATS, copy_inputs, files_in, read_pin
 import runs
 from helpers import ask, closing_streams
 
+pytestmark = pytest.mark.quick
+
 TRAININGS = read_pin("e860d4b/trainings.json")
 
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from architectures import EXAMPLES, LIST, build, judge
+from helpers import sweep
 from padless import FlatModel, PadlessError
 from padless.model.attention.by_node import FusedOnCpu
 from tiny_models import RELATED, UNRELATED, assert_same_as_alone, example, flat_batch, tiny_model, with_reference
@@ -40,9 +41,10 @@ NAMED = [
     ),
 ]
 IN_THIS_VERSION = [name for name in NAMED if name in transformers.CONFIG_MAPPING]
+ONE_OF_EACH_KIND = ["opt", "gemma3", "qwen3_moe", "llama4_text", "gpt_oss", "lfm2", "qwen3_next", "mamba"]
 
 
-@pytest.mark.parametrize("name", IN_THIS_VERSION)
+@pytest.mark.parametrize("name", sweep(IN_THIS_VERSION, always=ONE_OF_EACH_KIND))
 def test_flat_rows_and_left_padded_batches_are_right_as_the_list_says(name):
     verdict, why = judge(name)
     assert verdict in ("flat", "apart"), why

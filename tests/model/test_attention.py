@@ -21,6 +21,8 @@ from padless.model.attention.varlen import FlashAttn, TorchFlash
 from padless.verify.kernels import check_kernels
 from tiny_models import ARCHITECTURES, RELATED, flat_batch, gradient, loss_alone, with_reference
 
+pytestmark = pytest.mark.quick
+
 aten = torch.ops.aten
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 SHAPE = {"heads": 4, "key_heads": 2, "size": 8, "dtype": torch.float32, "device": torch.device("cpu")}

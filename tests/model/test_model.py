@@ -1,6 +1,7 @@
 """A flat row gives the loss and gradient of its examples run alone."""
 
 import copy
+import itertools
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from helpers import sweep
 from padless import FlatModel, PadlessError
 from padless.batching.tree import Tree
 from padless.model.attention.attend import TreeHandle
@@ -33,6 +35,8 @@ from tiny_models import (
     with_reference,
 )
 
+pytestmark = pytest.mark.quick
+
 
 def checkpoint_layers(model, how):
     if how == "transformers":
@@ -48,9 +52,14 @@ def checkpoint_layers(model, how):
         )
 
 
-@pytest.mark.parametrize("checkpointing", [None, "transformers", "REENTRANT", "NO_REENTRANT", "composable"])
+CHECKPOINTING = [None, "transformers", "REENTRANT", "NO_REENTRANT", "composable"]
+EACH_ONCE = [*itertools.product(ARCHITECTURES, [None]), *itertools.product(["llama", "gpt2"], CHECKPOINTING)]
+
+
 @pytest.mark.parametrize("shares", [False, True])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("architecture", "checkpointing"), sweep(itertools.product(ARCHITECTURES, CHECKPOINTING), always=EACH_ONCE)
+)
 def test_loss_and_gradient_are_those_of_each_example_alone(architecture, shares, checkpointing):
     model, reference = with_reference(architecture)
     wrapped = FlatModel(model, share_prefixes=shares)
@@ -167,6 +176,7 @@ def test_the_start_up_check_catches_a_leak(monkeypatch, spread, dtype, caplog):
         FlatModel(model)(flat_batch(UNRELATED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_autocast", [False, True])
 @pytest.mark.parametrize("name", ["EleutherAI/pythia-160m", "openai-community/gpt2"])
 def test_sound_models_with_rough_logits_pass_the_check_in_bf16_and_fail_it_when_they_leak(name, is_autocast):
@@ -297,6 +307,7 @@ def test_a_sequence_beyond_learned_positions_is_refused():
         FlatModel(tiny_model("gpt2", n_positions=16))(flat_batch(UNRELATED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "absent"),
     [("padless.model.flat_model", "composer llmfoundry pydantic xxhash"), ("padless.order.shuffle", "torch pydantic")],

@@ -16,6 +16,8 @@ from padless.util.extensions import is_installed
 from pair_helpers import pair_loss, preference_rows, reward_loss
 from tiny_models import gradient, tiny_model
 
+pytestmark = pytest.mark.quick
+
 ROWS = preference_rows(7)
 
 

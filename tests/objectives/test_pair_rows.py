@@ -22,6 +22,8 @@ from helpers import (
 )
 from pair_helpers import preference_rows
 
+pytestmark = pytest.mark.quick
+
 
 def pair_loader(tokenizer, rows, batch_size=4, **dataset):
     return loader(tokenizer, {"path": write_rows("a.jsonl", rows), **dataset}, batch_size, kind="preference")

@@ -25,6 +25,8 @@ from padless.order.mixing import Mix
 from padless.order.permutation import derive_key, permute
 from padless.order.shuffle import EpochOrder
 
+pytestmark = pytest.mark.quick
+
 some_lengths = st.lists(st.integers(1, 40), min_size=1, max_size=120).map(np.array)
 
 
@@ -155,6 +157,7 @@ def test_sequences_behind_one_prefix_are_dealt_by_what_they_add():
     assert np.bincount(owners, tails).max() <= 650
 
 
+@pytest.mark.slow
 def test_the_openchat_lengths_take_37_steps_with_busy_ranks():
     lengths = np.array(json.loads(Path(real_data("openchat_lengths.json")).read_text()))
     assert plan_of(lengths, 8, 32768).timeline.steps_in(0) == 37

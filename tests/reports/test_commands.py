@@ -9,6 +9,8 @@ import pytest
 from helpers import ask, command, pairs, run_config, save_yaml, words, write_mds, write_rows
 from runs import train
 
+pytestmark = pytest.mark.quick
+
 
 def as_tokens(entries):
     return sorted([2 if word == "</s>" else int(word) for word in each["text"].split()] for each in entries)
@@ -50,6 +52,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_show_is_what_the_trainer_got_find_is_its_inverse_and_plan_is_composers_count(tiny, case):
     dataset, name, duration = CASES[case]
@@ -176,6 +179,7 @@ def test_an_error_is_one_message(lossy, arguments, cause):
     assert cause in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "absent"), [(["--help"], "numpy torch"), (["plan", "run.yaml"], "llmfoundry composer")]
 )

@@ -18,6 +18,7 @@ from runs import launch_plain, train_plain
 MLFLOW = {"save_folder": "hf", "save_interval": "1ep", "mlflow_registered_model_name": "a"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("override", "cause"),
     [
@@ -56,6 +57,7 @@ def test_streams_and_code_for_foundry_are_refused_by_their_keys(tiny):
     assert "of `code_paths`, needs LLM Foundry" in command("train", path, "code_paths=[mine.py]", main=main)[2]
 
 
+@pytest.mark.quick
 def test_a_run_evaluates_autoresumes_and_saves_a_folder_with_its_weights(tiny):
     dataset = {"path": write_rows("a.jsonl", pairs(16)), "shuffle": True}
     callbacks = {

@@ -10,6 +10,8 @@ from padless import PadlessError
 from padless_foundry.mpt import PadlessMPT
 from tiny_models import RELATED, UNRELATED, assert_same_as_alone, flat_batch
 
+pytestmark = pytest.mark.quick
+
 ROPE = {"rope": True, "rope_impl": "hf"}
 VARIANTS = {
     "learned positions": {"attn_config": {}},

@@ -119,6 +119,7 @@ def test_a_reward_model_from_a_language_model_is_saved_with_its_head(tiny, run, 
     assert_scores_alike(record, saved)
 
 
+@pytest.mark.quick
 def test_padless_train_takes_the_steps_that_foundry_takes(tiny):
     config = config_for(
         tiny, model={"loss_type": "ipo", "beta": 0.3}, optimizer={"name": "decoupled_adamw", "lr": 1e-3}

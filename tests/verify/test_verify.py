@@ -33,6 +33,7 @@ def test_it_passes_from_a_checkout_with_torch_transformers_and_numpy_alone():
         assert name in done.stdout
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("part", ["fused_forward", "fused_backward"])
 def test_it_fails_on_a_broken_kernel(monkeypatch, capsys, tiny, part):
     sound = getattr(FusedOnCpu, part)

@@ -8,9 +8,15 @@ import re
 import pytest
 
 from chat_helpers import MARKER, TEMPLATES, TOOLS, call, read, reply, result, tokenizer_for, user
+from helpers import sweep
 from padless import PadlessError
 
 NAMES = sorted(each.stem for each in TEMPLATES.glob("*.jinja") if not each.stem.endswith("_training"))
+ONE_OF_EACH_FAMILY = [
+    *("cohere2", "deepseek_r1_distill", "deepseekv3", "gemma3", "gemma4", "glm4moe", "gptoss", "lfm2", "llama3_1"),
+    *("mistral", "nemotron_3_nano", "olmo3_instruct", "phi4", "qwen2_5", "qwen3", "qwen3_coder", "smolvlm"),
+]
+WITH_TWINS = [name for name in NAMES if (TEMPLATES / f"{name}_training.jinja").exists()]
 SYSTEM = {"role": "system", "content": "Sys0"}
 CHATS = {
     "plain": [user("Ask1"), reply("Say2"), user("Ask3"), reply("Say4")],
@@ -56,7 +62,7 @@ def can_write_a_tool_round(name):
     return False
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, always=ONE_OF_EACH_FAMILY))
 def test_no_chat_is_wrong_in_silence_and_only_what_cannot_be_written_is_refused(name):
     for kind, messages in CHATS.items():
         has_tools = any("tool_calls" in each for each in messages)
@@ -82,7 +88,7 @@ def test_no_chat_is_wrong_in_silence_and_only_what_cannot_be_written_is_refused(
                 assert not re.search(r"None|\{'city", run), (where, run)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, always=ONE_OF_EACH_FAMILY))
 def test_with_each_a_reply_follows_the_generation_prompt_for_the_turns_before_it(name):
     messages = CHATS["plain"]
     if "Ask1" not in (render(name, messages) if not name.startswith(("idefics", "llava", "smolvlm")) else ""):
@@ -109,7 +115,7 @@ def trained_by_twin(name, messages):
     return tokenizer_for(name).decode([a for a, b in zip(twin["input_ids"], twin["assistant_masks"], strict=True) if b])
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if (TEMPLATES / f"{name}_training.jinja").exists()])
+@pytest.mark.parametrize("name", sweep(WITH_TWINS, always=ONE_OF_EACH_FAMILY))
 def test_masks_agree_with_the_training_twin(name):
     """Twins also train the whitespace after a stop token, and some of them an empty thinking block or the header.
 

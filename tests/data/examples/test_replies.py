@@ -24,6 +24,8 @@ from helpers import (
 from padless import FlatModel, PadlessError, Steps
 from tiny_models import gradient, loss_alone, with_reference
 
+pytestmark = pytest.mark.quick
+
 THOUGHTS = [
     user("6 x 7?"),
     reply("42.", reasoning_content="Six sevens."),
@@ -354,6 +356,7 @@ def test_the_store_of_each_grows_with_the_turns_and_not_their_square():
     assert sizes[1] < 11 * sizes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["qwen3", "gptoss"])
 @pytest.mark.parametrize("name", ["reasoning_tool_chats.jsonl", "tau_airline_openai_tools.jsonl"])
 def test_real_chats_are_read_whole(name, template):

@@ -29,6 +29,8 @@ from helpers import (
 )
 from padless import PadlessError
 
+pytestmark = pytest.mark.quick
+
 DOCUMENTS = [[5, 6, 7, EOS], [8, EOS], [9, 10, 11, 12, EOS]]
 TEXTS = [words(each[:-1]) for each in DOCUMENTS]
 FLAT = list(itertools.chain(*DOCUMENTS))
@@ -90,6 +92,7 @@ def test_overlong_error_names_the_row(numbers):
         text_loader(numbers, {"path": path, "max_seq_len": 4, "overlong": "error"})
 
 
+@pytest.mark.slow
 def test_every_token_of_the_peps_appears_once_in_packs_that_are_99_percent_full(smollm2):
     path = real_data("peps.jsonl")
     spec = text_loader(smollm2, {"path": path, "max_seq_len": 2048, "packing": True, "shuffle": True}, 1)

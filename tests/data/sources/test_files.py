@@ -24,6 +24,8 @@ from padless.data.sources.locate import locate
 from padless.util.errors import BadRow
 from padless.util.templates import Template
 
+pytestmark = pytest.mark.quick
+
 ROWS = pairs(5)
 
 

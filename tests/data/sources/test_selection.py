@@ -12,6 +12,8 @@ from helpers import ask, command, ledger, loader, one_epoch, pairs, run_config, 
 from padless import PadlessError
 from pair_helpers import preference_rows
 
+pytestmark = pytest.mark.quick
+
 ROWS = pairs(20)
 
 

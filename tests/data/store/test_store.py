@@ -18,6 +18,8 @@ from padless.data.examples.finetuning import FinetuningEncoder
 from padless.data.store import chunks, merge
 from padless.util.disk import digest
 
+pytestmark = pytest.mark.quick
+
 FORK = multiprocessing.get_context("fork")
 
 

@@ -24,6 +24,8 @@ from helpers import (
 )
 from padless import PadlessError
 
+pytestmark = pytest.mark.quick
+
 COLUMNS = {"prompt": "str", "response": "str"}
 
 
