@@ -1,11 +1,11 @@
-"""Running Foundry's `train` or padless's, in this process or under the real launcher."""
+"""Running Foundry's `train` or padless's, in this process or on several ranks."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 
 from helpers import ROOT, command, read_rows, save_yaml
 from padless.__main__ import main
+from warm_launcher import run_ranks
 
 
 class Record:
@@ -68,35 +69,43 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def launcher(ranks, *arguments, cwd=None, port=None, python=sys.executable, **environment):
-    program = [python, "-m", "composer", "-n", str(ranks), "--master_port", port or free_port(), *arguments]
+def _rank(rank, world_size, port, **variables):
+    """Returns the environment that Composer's launcher gives to a rank of one node."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size, "NODE_RANK": 0}
+    variables = {**os.environ, **place, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **variables}
+    return {name: str(value) for name, value in variables.items()}
+
+
+def launcher(ranks, *program, python=sys.executable, uses_composer_command=False, **environment):
+    """Runs `program` on each rank. Composer's own command costs a start of Python for itself and for every rank."""
+    port = free_port()
+    if not uses_composer_command:
+        places = [(os.getcwd(), _rank(rank, ranks, port, **environment)) for rank in range(ranks)]
+        return run_ranks(places, program, python=python)
+    arguments = [python, "-m", "composer", "-n", str(ranks), "--master_port", port, *program]
     path = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"
-    options = {"env": {**os.environ, "PATH": path, **environment}, "cwd": cwd, "start_new_session": True}
-    return subprocess.run(program, capture_output=True, text=True, timeout=400, **options)
+    options = {"env": {**os.environ, "PATH": path, **environment}, "start_new_session": True}
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=400, **options)
 
 
 def launch_nodes(config, nodes, name="record"):
-    """Launchers that act as nodes of one rank, each in its own folder and with its own cache."""
-    path, port = Path(save_yaml(_recorded(config, name), f"{name}.yaml")).resolve(), free_port()
-
-    def node(number):
-        folder = Path(f"{name}-node{number}").resolve()
+    """Runs nodes of one rank, each in its own folder and with its own cache."""
+    path, port, places = Path(save_yaml(_recorded(config, name), f"{name}.yaml")).resolve(), free_port(), []
+    for node in range(nodes):
+        folder = Path(f"{name}-node{node}").resolve()
         folder.mkdir()
-        place = ["--world_size", str(nodes), "--node_rank", str(number), "--master_addr", "127.0.0.1"]
-        program = ["-m", "llmfoundry.cli.cli", "train", str(path)]
-        return launcher(1, *place, *program, cwd=folder, port=port, PADLESS_CACHE=str(folder / "cache"))
-
-    with ThreadPoolExecutor(nodes) as pool:
-        for done in pool.map(node, range(nodes)):
-            assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+        variables = {"NODE_RANK": node, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "PADLESS_CACHE": folder / "cache"}
+        places.append((str(folder), _rank(node, nodes, port, **variables)))
+    done = run_ranks(places, ["-m", "llmfoundry.cli.cli", "train", path])
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return Record(name)
 
 
-def launch(config, ranks, name="record", *, kill_at=None, **environment):
+def launch(config, ranks, name="record", *, kill_at=None, **options):
     """With `kill_at`, the launcher and its ranks get SIGKILL as that step starts."""
     path = save_yaml(_recorded(config, name, kill_at), f"{name}.yaml")
-    done = launcher(ranks, "-m", "llmfoundry.cli.cli", "train", path, **environment)
-    assert (done.returncode != 0) == bool(kill_at), done.stdout[-3000:] + done.stderr[-6000:]
+    done = launcher(ranks, "-m", "llmfoundry.cli.cli", "train", path, **options)
+    assert done.returncode == (-signal.SIGKILL if kill_at else 0), done.stdout[-3000:] + done.stderr[-6000:]
     return Record(name)
 
 

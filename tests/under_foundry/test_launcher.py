@@ -1,4 +1,4 @@
-"""Real runs under the `composer` launcher."""
+"""Real runs on several ranks."""
 
 import copy
 from pathlib import Path
@@ -64,7 +64,7 @@ def test_one_and_two_ranks_log_the_stock_losses_and_write_the_same_predictions(p
     config, stock = parity
     files = []
     for ranks in (1, 2):
-        record = launch(config, ranks, f"on{ranks}")
+        record = launch(config, ranks, f"on{ranks}", uses_composer_command=ranks == 2)
         assert record.losses == pytest.approx(stock.losses, rel=1e-5)
         assert len(record.losses) == 5
         assert record.has_the_weights_of(stock, 1e-5)

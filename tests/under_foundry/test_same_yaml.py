@@ -28,7 +28,7 @@ def test_losses_are_the_same_and_a_checkpoint_of_either_resumes_under_the_other(
     )
     config["eval_loader"], python = dict(config["train_loader"]), python_of("composer")
     foundry = train({**config, "save_folder": "foundry"}, "a")
-    plain = launch_plain({**config, "save_folder": "plain"}, 2, "b", python=python)
+    plain = launch_plain({**config, "save_folder": "plain"}, 2, "b", python=python, uses_composer_command=True)
     for name in ("loss/train/total", "metrics/eval/TokenAccuracy", "metrics/train/LanguagePerplexity"):
         assert plain.values(name) == pytest.approx(foundry.values(name), rel=1e-4)
     for resumed in (
