@@ -14,10 +14,13 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+import gc
 import runpy
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import LOADERS_WITH_WORKERS, ROOT, SMOLLM2, make_number_tokenizer, save_tiny_llama, write_rows
 from padless.batching import fed_model
@@ -27,6 +30,13 @@ settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Foundry collects garbage in every run. That is quick once the objects of imported libraries are left out."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -90,3 +100,21 @@ def data_and_model(tmp_path_factory, smollm2):
         patch.setattr("sys.argv", ["", write_rows("solutions.jsonl", rows)])
         runpy.run_path(str(ROOT / "demo" / "make_pairs.py"))
     return folder / "runs" / "data", save_tiny_llama(folder / "model", smollm2)
+
+
+class _ProductsInFloat32(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        is_product = operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
+        if is_product and not keywords and all(tensor.dtype == torch.bfloat16 for tensor in arguments):
+            return operator(*(tensor.float() for tensor in arguments)).bfloat16()
+        return operator(*arguments, **(keywords or {}))
+
+
+@pytest.fixture
+def fast_bfloat16():
+    """Multiplies bfloat16 matrices as a GPU does: it sums in float32, and rounds the result.
+
+    On a CPU without instructions for bfloat16, torch's own way takes minutes for a real model.
+    """
+    with _ProductsInFloat32():
+        yield
