@@ -176,9 +176,14 @@ def test_the_start_up_check_catches_a_leak(monkeypatch, spread, dtype, caplog):
         FlatModel(model)(flat_batch(UNRELATED))
 
 
+PYTHIA, GPT2 = "EleutherAI/pythia-160m", "openai-community/gpt2"
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("is_autocast", [False, True])
-@pytest.mark.parametrize("name", ["EleutherAI/pythia-160m", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    ("name", "is_autocast"),
+    sweep(itertools.product([PYTHIA, GPT2], [False, True]), always=[(PYTHIA, False), (GPT2, True)]),
+)
 @pytest.mark.usefixtures("fast_bfloat16")
 def test_sound_models_with_rough_logits_pass_the_check_in_bf16_and_fail_it_when_they_leak(name, is_autocast):
     try:
