@@ -44,74 +44,79 @@ def flash_weights(query, key, bounds, scale, window, softcap=0, slopes=None):
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
     distance = torch.full(scores.shape[1:], -1)
     assert bounds[0].dtype == bounds[1].dtype == torch.int32
-    for (a, b), (c, d) in zip(pairwise(bounds[0].tolist()), pairwise(bounds[1].tolist()), strict=True):
-        assert b - a <= bounds[2] and d - c <= bounds[3]
-        distance[a:b, c:d] = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
+    runs = zip(pairwise(bounds[0].tolist()), pairwise(bounds[1].tolist()), strict=True)
+    for (query_start, query_end), (key_start, key_end) in runs:
+        query_count, key_count = query_end - query_start, key_end - key_start
+        assert query_count <= bounds[2] and key_count <= bounds[3]
+        query_positions = torch.arange(key_count - query_count, key_count)[:, None]
+        distance[query_start:query_end, key_start:key_end] = query_positions - torch.arange(key_count)
     scores = scores if slopes is None else scores - slopes[:, None, None] * distance
     return scores.masked_fill((distance < 0) | (distance > (window if window >= 0 else 1 << 30)), -torch.inf)
 
 
-def flash_forward(query, key, value, *bounds, scale, window, **rules):
-    scores = flash_weights(query, key, bounds, scale, window, **rules)
+def flash_forward(query, key, value, *bounds, scale, window, **extras):
+    scores = flash_weights(query, key, bounds, scale, window, **extras)
     values = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values), scores.logsumexp(-1)
 
 
-def flash_backward(grad, query, key, value, output, total, *bounds, scale, window, **rules):
+def flash_backward(grad, query, key, value, output, lse, *bounds, scale, window, **extras):
     """As the kernel does, it trusts the output and the log-sum-exp that it is given."""
-    assert total.is_contiguous()
+    assert lse.is_contiguous()
 
     def surrogate(query, key, value):
-        weights = (flash_weights(query, key, bounds, scale, window, **rules) - total[..., None]).exp()
+        weights = (flash_weights(query, key, bounds, scale, window, **extras) - lse[..., None]).exp()
         values = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
         return (weights * (torch.einsum("qhd,khd->hqk", grad, values) - (grad * output).sum(-1).T[..., None])).sum()
 
     with torch.enable_grad():
-        inputs = [each.detach().requires_grad_() for each in (query, key, value)]
+        inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
         return torch.autograd.grad(surrogate(*inputs), inputs)
 
 
 def stand_in_for_torchs_operators():
-    def forward(*given, scale, window_size_left=-1, window_size_right=0):
-        assert given[7:] == (0.0, True, False)
-        return *flash_forward(*given[:7], scale=scale, window=window_size_left), None, None, None
+    def forward(*args, scale, window_size_left=-1, window_size_right=0):
+        assert args[7:] == (0.0, True, False)
+        return *flash_forward(*args[:7], scale=scale, window=window_size_left), None, None, None
 
-    def backward(*given, scale, window_size_left=-1, window_size_right=0):
-        assert given[10:12] == (0.0, True)
-        return flash_backward(*given[:10], scale=scale, window=window_size_left)
+    def backward(*args, scale, window_size_left=-1, window_size_right=0):
+        assert args[10:12] == (0.0, True)
+        return flash_backward(*args[:10], scale=scale, window=window_size_left)
 
     return types.SimpleNamespace(_flash_attention_forward=forward, _flash_attention_backward=backward)
 
 
 def stand_in_for_flash_attn():
-    def rules(dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes):
+    def as_keywords(dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes):
         assert causal
         return {"scale": softmax_scale, "window": window_size_left, "softcap": softcap, "slopes": alibi_slopes}
 
-    def forward(*given, **options):
-        return *flash_forward(*given, **rules(**options)), None, None
+    def forward(*args, **options):
+        return *flash_forward(*args, **as_keywords(**options)), None, None
 
-    def backward(*given, deterministic, rng_state, **options):
-        for place, found in zip(given[6:9], flash_backward(*given[:6], *given[9:], **rules(**options)), strict=True):
-            place.copy_(found)
+    def backward(*args, deterministic, rng_state, **options):
+        gradients = flash_backward(*args[:6], *args[9:], **as_keywords(**options))
+        for buffer, result in zip(args[6:9], gradients, strict=True):
+            buffer.copy_(result)
 
     return types.SimpleNamespace(_flash_attn_varlen_forward=forward, _flash_attn_varlen_backward=backward)
 
 
-@pytest.mark.parametrize("kernel", [FusedOnCpu(), ByNode(), TorchFlash(), FlashAttn()], ids=lambda each: each.name)
+@pytest.mark.parametrize("kernel", [FusedOnCpu(), ByNode(), TorchFlash(), FlashAttn()], ids=lambda kernel: kernel.name)
 @given(
     tree=trees(), reach=st.sampled_from([{}, {"window": 5}, {"chunk": 7}]), extras=st.booleans(), sinks=st.booleans()
 )
 def test_a_kernel_gives_the_output_and_gradients_of_each_sequence_alone(kernel, tree, reach, extras, sinks):
-    extra = {"softcap": 1.5, "slopes": torch.tensor([0.5, 0.3, 0.2, 0.1])}
-    rules = AttentionOptions(0.4, **reach, **(extra if extras and type(kernel) is not TorchFlash else {}))
+    options = AttentionOptions(0.4, **reach)
+    if extras and type(kernel) is not TorchFlash:
+        options = options._replace(softcap=1.5, slopes=torch.tensor([0.5, 0.3, 0.2, 0.1]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(varlen, "aten", stand_in_for_torchs_operators())
         patch.setattr(varlen, "flash_attn_interface", stand_in_for_flash_attn)
         patch.setattr(varlen, "_LEAST_KEYS_AT_ONCE", 1)
         patch.setattr("padless.model.attention.by_node._TILE_QUERIES", 8)
         patch.setattr("padless.model.attention.by_node._TILE_KEYS", 6)
-        assert kernel_error(tree, rules, **SHAPE, has_sinks=sinks, kernel=kernel) < 1e-5
+        assert kernel_error(tree, options, **SHAPE, has_sinks=sinks, kernel=kernel) < 1e-5
 
 
 def test_the_backward_pass_draws_the_dropout_of_the_forward_pass():
@@ -139,15 +144,16 @@ class Operators(TorchDispatchMode):
         return [call[1:] for call in self.calls if call[0] is operator]
 
 
-def run_on_meta(kernel, tree, rules):
+def run_on_meta(kernel, tree, options):
     tensors = [
-        torch.empty(tree.size, n, 64, device="meta", dtype=torch.bfloat16, requires_grad=True) for n in (4, 2, 2)
+        torch.empty(tree.size, heads, 64, device="meta", dtype=torch.bfloat16, requires_grad=True)
+        for heads in (4, 2, 2)
     ]
     with Operators() as operators:
-        output = attend(*tensors, TreeHandle(tree, kernel), rules)
+        output = attend(*tensors, TreeHandle(tree, kernel), options)
         gradients = torch.autograd.grad(output, tensors, torch.empty_like(output))
-    assert [(each.shape, each.dtype) for each in (output, *gradients)] == [
-        (each.shape, each.dtype) for each in (tensors[0], *tensors)
+    assert [(tensor.shape, tensor.dtype) for tensor in (output, *gradients)] == [
+        (tensor.shape, tensor.dtype) for tensor in (tensors[0], *tensors)
     ]
     return operators
 
@@ -156,10 +162,10 @@ def run_on_meta(kernel, tree, rules):
 @pytest.mark.parametrize("tree", [Tree([70, 1, 200]), SHARED])
 def test_the_calls_to_torchs_flash_kernel_fit_its_schema(tree, dropout):
     operators = run_on_meta(TorchFlash(), tree, AttentionOptions(0.1, dropout, window=17))
-    ((_, options),) = operators.of(aten._flash_attention_backward)
-    assert options == {"scale": 0.1, "window_size_left": 16, "window_size_right": 0}
-    sums = {total.dtype for (total, *_), _ in operators.of(aten.index_add_)}
-    assert sums == ({torch.float32} if tree.is_shared else set())
+    ((_, keywords),) = operators.of(aten._flash_attention_backward)
+    assert keywords == {"scale": 0.1, "window_size_left": 16, "window_size_right": 0}
+    sum_dtypes = {accumulator.dtype for (accumulator, *_), _ in operators.of(aten.index_add_)}
+    assert sum_dtypes == ({torch.float32} if tree.is_shared else set())
 
 
 def test_the_calls_to_the_memory_efficient_kernel_fit_its_schema():
@@ -174,7 +180,7 @@ def test_a_flash_attn_without_a_version_or_the_calls_of_release_2_is_passed_over
 
 @needs_gpu
 def test_every_kernel_of_the_gpu_matches():
-    assert [line for line in check_kernels(torch.device("cuda")) if line.has_failed] == []
+    assert [result for result in check_kernels(torch.device("cuda")) if result.has_failed] == []
 
 
 @needs_gpu

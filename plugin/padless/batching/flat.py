@@ -8,21 +8,19 @@ import torch
 
 from padless.util.ranges import bounds_of
 
-Batch = dict[str, Any]
+Batch = dict[str, Any]  # A batch holds tensors, numbers, padless's metadata, and whatever a user's collator adds.
 
 BOUNDS = "cu_seq_lens_q"
-LOSS_WEIGHTS = "loss_weights"  # Beside `labels`, where some are not 1.
+LOSS_WEIGHTS = "loss_weights"  # A batch has this key beside `labels` where some weights are not 1.
 
 
-def is_flat(batch: Any) -> bool:
+def is_flat(batch: object) -> bool:
+    """Tell whether the batch is one row of sequences laid end to end."""
     return isinstance(batch, Mapping) and BOUNDS in batch
 
 
 def flat_bounds(lengths: list[int]) -> Batch:
+    """Return the entries of a batch that say where sequences of these lengths begin and end."""
     bounds = torch.from_numpy(bounds_of(lengths).astype(np.int32))
-    return {
-        BOUNDS: bounds,
-        "cu_seq_lens_k": bounds,
-        "max_length_q": max(lengths),
-        "max_length_k": max(lengths),
-    }
+    longest = max(lengths)
+    return {BOUNDS: bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

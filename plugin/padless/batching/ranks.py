@@ -1,4 +1,4 @@
-"""Dealing a step's sequences to ranks, so that all finish together. It never changes what a step holds."""
+"""Assigning a step's sequences to ranks, so that all finish together. It never changes what a step holds."""
 
 import bisect
 import heapq
@@ -11,20 +11,23 @@ from padless.util.errors import PadlessError
 # The length at which attention costs as much as the rest of the model: 7,800 for SmolLM2-135M, more for larger ones.
 _ATTENTION_BREAKS_EVEN = 8192
 
-_MOST_TRADES, _TRADING_PARTNERS, _TRADED_EACH = 32, 8, 5
-_EVEN_ENOUGH = 0.995
-_SUBSETS = (np.arange(1 << 2 * _TRADED_EACH)[:, None] >> np.arange(2 * _TRADED_EACH) & 1).astype(np.float64)
+_MOST_TRADES = 32
+_TRADING_PARTNERS = 8  # The slowest rank tries this many of the fastest.
+_OFFERED_PER_RANK = 5  # Each of two ranks offers this many sequences for a trade.
+_EVEN_ENOUGH = 0.995  # Trading stops when the mean load is this share of the highest.
+# Row i holds the bits of i, so the rows are all subsets of the sequences on offer.
+_SUBSETS = (np.arange(1 << 2 * _OFFERED_PER_RANK)[:, None] >> np.arange(2 * _OFFERED_PER_RANK) & 1).astype(np.float64)
 
 
 def count_data_ranks(world_size: int, replication: int) -> int:
-    """How many ranks get batches of their own."""
+    """Return how many ranks get batches of their own, when `replication` ranks get each batch."""
     if world_size % replication:
         raise PadlessError(f"`replication: {replication}` must divide the number of ranks, {world_size}.")
     return world_size // replication
 
 
 def cost(lengths: np.ndarray) -> np.ndarray:
-    """The work of each sequence, in units of one token without attention."""
+    """Return the work of each sequence, in units of one token without attention."""
     return lengths * (1 + lengths / _ATTENTION_BREAKS_EVEN)
 
 
@@ -37,116 +40,163 @@ def assign_ranks(
     tokens_a_rank: int,
     forest: Forest | None = None,
 ) -> np.ndarray:
-    """The rank of each sequence. With their `forest`, those with a common prefix stay together where that is faster."""
+    """Assign the sequences of one step to ranks, so that the slowest rank has little work.
+
+    Args:
+        lengths: The length of each sequence.
+        packs: The pack that each sequence is in. Without packing, each is in a pack of its own.
+        world_size: The number of ranks.
+        packs_a_rank: The most packs that a rank starts with, or None for no limit.
+        tokens_a_rank: The most tokens that a trade of single sequences may leave on a rank.
+        forest: The sequences' common prefixes. Sequences that share one then stay together where that is faster,
+            whatever the two limits.
+
+    Returns:
+        The rank of each sequence.
+    """
     if world_size == 1:
         return np.zeros(len(lengths), np.int64)
     costs = cost(lengths)
-    pack = np.unique(packs, return_inverse=True)[1]
-    whole = _longest_first(np.bincount(pack, costs), world_size, packs_a_rank)[pack]
-    owners = _trade(whole.copy(), costs, lengths, world_size, tokens_a_rank) if pack.max() + 1 < len(pack) else whole
+    pack_index = np.unique(packs, return_inverse=True)[1]
+    by_pack = _longest_first(np.bincount(pack_index, costs), world_size, packs_a_rank)[pack_index]
+    ranks = by_pack
+    has_packs_of_several = pack_index.max() + 1 < len(pack_index)
+    if has_packs_of_several:
+        ranks = _trade(by_pack.copy(), costs, lengths, world_size, tokens_a_rank)
     if forest is None or forest.saving <= LEAST_SAVING:
-        return owners
+        return ranks
 
-    def slowest(dealt: np.ndarray) -> float:
-        order, own_lengths, common = forest.grouped(dealt)
-        return float(np.bincount(dealt[order], cost(own_lengths) - cost(common)).max())
-
-    ways = [_in_runs(forest, world_size), whole]
-    times = list(map(slowest, ways))
-    unaware = times[1] if owners is whole else slowest(owners)
-    if universal := float(cost(forest.common[1:].min())):
+    candidates = [_cut_into_runs(forest, world_size), by_pack]
+    loads = [_highest_load(forest, candidate) for candidate in candidates]
+    load_to_beat = _highest_load(forest, ranks) if has_packs_of_several else loads[1]
+    common_cost = float(cost(forest.common[1:].min()))
+    if common_cost:
         # Where little else is shared, a rank's work is what its sequences add to the prefix that all have.
-        added = np.bincount(pack, costs - universal)
-        if universal + added.sum() / world_size < min(times):
-            ways.append(_longest_first(added, world_size, None)[pack])
-            times.append(slowest(ways[-1]))
-    return ways[np.argmin(times)] if min(times) < (1 - LEAST_SAVING) * unaware else owners
+        added_costs = np.bincount(pack_index, costs - common_cost)
+        if common_cost + added_costs.sum() / world_size < min(loads):
+            candidates.append(_longest_first(added_costs, world_size, None)[pack_index])
+            loads.append(_highest_load(forest, candidates[-1]))
+    if min(loads) < (1 - LEAST_SAVING) * load_to_beat:
+        return candidates[np.argmin(loads)]
+    return ranks
 
 
-def sequences_by_rank(owners: np.ndarray, world_size: int) -> list[np.ndarray]:
-    """The sequences of each rank, in the step's order."""
-    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=world_size))[:-1])
+def sequences_by_rank(ranks: np.ndarray, world_size: int) -> list[np.ndarray]:
+    """Return the indices of each rank's sequences, in the step's order, given the rank of each sequence."""
+    ends = np.cumsum(np.bincount(ranks, minlength=world_size))
+    return np.split(np.argsort(ranks, kind="stable"), ends[:-1])
 
 
-def _longest_first(costs: np.ndarray, world_size: int, most: int | None) -> np.ndarray:
-    """Each goes to the rank with the least load, among those that have fewer than `most`."""
-    order, owners = np.argsort(-costs, kind="stable"), np.empty(len(costs), np.int64)
+def _highest_load(forest: Forest, ranks: np.ndarray) -> float:
+    """Return the work of the slowest rank, when each rank computes its common prefixes once."""
+    order, lengths, common = forest.grouped(ranks)
+    return float(np.bincount(ranks[order], cost(lengths) - cost(common)).max())
+
+
+def _longest_first(costs: np.ndarray, world_size: int, most_packs: int | None) -> np.ndarray:
+    """Give each pack, the costliest first, to the least loaded of the ranks that have fewer than `most_packs`."""
+    order = np.argsort(-costs, kind="stable")
     # An entry of the heap is one integer, `load * world_size + rank`, since tuples are slower to compare.
     heap = list(range(world_size))
-    steps = ((costs[order] * _ATTENTION_BREAKS_EVEN).astype(np.int64) * world_size).tolist()
-    if most is None:
-        taken = [heapq.heapreplace(heap, heap[0] + step) for step in steps]
+    increments = ((costs[order] * _ATTENTION_BREAKS_EVEN).astype(np.int64) * world_size).tolist()
+    if most_packs is None:
+        chosen_entries = [heapq.heapreplace(heap, heap[0] + increment) for increment in increments]
     else:
-        taken, room = [], [most] * world_size
-        for step in steps:
-            room[rank := heap[0] % world_size] -= 1
-            taken.append(heapq.heapreplace(heap, heap[0] + step) if room[rank] else heapq.heappop(heap))
-    owners[order] = np.array(taken, np.int64) % world_size
-    return owners
+        chosen_entries = []
+        room = [most_packs] * world_size
+        for increment in increments:
+            rank = heap[0] % world_size
+            room[rank] -= 1
+            if room[rank]:
+                chosen_entries.append(heapq.heapreplace(heap, heap[0] + increment))
+            else:
+                chosen_entries.append(heapq.heappop(heap))
+    ranks = np.empty(len(costs), np.int64)
+    ranks[order] = np.array(chosen_entries, np.int64) % world_size
+    return ranks
 
 
-def _trade(owners: np.ndarray, costs: np.ndarray, lengths: np.ndarray, world_size: int, capacity: int) -> np.ndarray:
-    """Full packs differ in attention, so the slowest rank trades sequences with a fast one while that helps.
+def _trade(ranks: np.ndarray, costs: np.ndarray, lengths: np.ndarray, world_size: int, capacity: int) -> np.ndarray:
+    """Let the slowest rank trade sequences with a fast one while that helps, since full packs differ in attention.
 
-    Costs are multiples of a power of two, so their sums are exact and every rank reaches the same deal.
+    Costs are multiples of a power of two, so their sums are exact and every rank reaches the same assignment.
     """
     for _ in range(_MOST_TRADES):
-        loads, filled = np.bincount(owners, costs, world_size), np.bincount(owners, lengths, world_size)
-        slow = int(loads.argmax())
-        if loads.mean() >= _EVEN_ENOUGH * loads[slow]:
+        if not _trade_once(ranks, costs, lengths, world_size, capacity):
             break
-        for fast in loads.argsort(kind="stable")[:_TRADING_PARTNERS].tolist():
-            if fast == slow:
-                continue
-            offered = np.concatenate([_spread(np.flatnonzero(owners == rank), lengths) for rank in (slow, fast)])
-            subsets = _SUBSETS[: 1 << len(offered), : len(offered)]
-            change = subsets - (owners[offered] == slow)
-            extra_cost, extra_tokens = change @ costs[offered], change @ lengths[offered]
-            worst = np.maximum(loads[slow] + extra_cost, loads[fast] - extra_cost)
-            worst[(filled[slow] + extra_tokens > capacity) | (filled[fast] - extra_tokens > capacity)] = np.inf
-            if worst.min() < loads[slow]:
-                owners[offered] = np.where(subsets[worst.argmin()], slow, fast)
-                break
-        else:
-            break
-    return owners
+    return ranks
 
 
-def _spread(sequences: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """A few of the sequences, from the shortest to the longest."""
-    if len(sequences) <= _TRADED_EACH:
+def _trade_once(ranks: np.ndarray, costs: np.ndarray, lengths: np.ndarray, world_size: int, capacity: int) -> bool:
+    """Change `ranks` by one trade that relieves the slowest rank. Return False if none is needed or none helps."""
+    loads = np.bincount(ranks, costs, world_size)
+    slow = int(loads.argmax())
+    if loads.mean() >= _EVEN_ENOUGH * loads[slow]:
+        return False
+    tokens = np.bincount(ranks, lengths, world_size)
+    for fast in loads.argsort(kind="stable")[:_TRADING_PARTNERS].tolist():
+        if fast == slow:
+            continue
+        offered = np.concatenate([_offer(np.flatnonzero(ranks == rank), lengths) for rank in (slow, fast)])
+        # A subset is what the slow rank would have of the offered sequences. The fast rank would have the rest.
+        subsets = _SUBSETS[: 1 << len(offered), : len(offered)]
+        gains = subsets - (ranks[offered] == slow)
+        gained_cost, gained_tokens = gains @ costs[offered], gains @ lengths[offered]
+        higher_loads = np.maximum(loads[slow] + gained_cost, loads[fast] - gained_cost)
+        overflows = (tokens[slow] + gained_tokens > capacity) | (tokens[fast] - gained_tokens > capacity)
+        higher_loads[overflows] = np.inf
+        if higher_loads.min() < loads[slow]:
+            ranks[offered] = np.where(subsets[higher_loads.argmin()], slow, fast)
+            return True
+    return False
+
+
+def _offer(sequences: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Pick a few of a rank's sequences for a trade, evenly spaced from its shortest to its longest."""
+    if len(sequences) <= _OFFERED_PER_RANK:
         return sequences
     by_length = sequences[np.argsort(lengths[sequences], kind="stable")]
-    return by_length[np.arange(_TRADED_EACH) * (len(sequences) - 1) // (_TRADED_EACH - 1)]
+    return by_length[np.arange(_OFFERED_PER_RANK) * (len(sequences) - 1) // (_OFFERED_PER_RANK - 1)]
 
 
-def _in_runs(forest: Forest, world_size: int) -> np.ndarray:
-    """Cut the prefix order into a run for each rank, as evenly as can be. Each run computes its first in full."""
-    saved = cost(forest.common)
-    work = np.append(0, np.cumsum(cost(forest.lengths) - saved))
-    starts = (work[:-1] - saved).tolist()
-    reach = work.tolist()
+def _cut_into_runs(forest: Forest, world_size: int) -> np.ndarray:
+    """Cut the forest's order into a run for each rank, as evenly as can be, and return the rank of each sequence.
 
-    def cut(limit: float) -> list[int] | None:
-        ends, end = [0], 0
+    A run computes its first sequence in full. The least load that lets the runs cover all is found by bisection.
+    """
+    count = len(forest.order)
+    prefix_costs = cost(forest.common)
+    work = np.append(0, np.cumsum(cost(forest.lengths) - prefix_costs))
+    # The run of sequences `start` to `end` has the load `work_until[end] - work_before[start]`.
+    work_before = (work[:-1] - prefix_costs).tolist()
+    work_until = work.tolist()
+
+    def bounds_within(most_load: float) -> list[int] | None:
+        """Return the bounds of runs that are as long as this load allows, or None if sequences are left over."""
+        bounds = [0]
+        end = 0
         for _ in range(world_size):
-            ends.append(end := bisect.bisect_right(reach, starts[end] + limit, end + 1) - 1)
-            if end == len(starts):
-                return ends
+            end = bisect.bisect_right(work_until, work_before[end] + most_load, end + 1) - 1
+            bounds.append(end)
+            if end == count:
+                return bounds
         return None
 
     # Beside its share of the work, a run computes a prefix again, and may end one sequence late.
-    universal = float(saved[1:].min())
-    share, most_added = (reach[-1] - universal) / world_size, np.diff(work[1:]).max(initial=work[1] - universal)
-    low, high = share + universal, share + float(saved.max() + most_added) + 1
-    best = None
+    common_cost = float(prefix_costs[1:].min())
+    share = (work_until[-1] - common_cost) / world_size
+    costliest_branch = np.diff(work[1:]).max(initial=work[1] - common_cost)
+    low = share + common_cost
+    high = share + float(prefix_costs.max() + costliest_branch) + 1
+    best_bounds = None
     while high - low > 0.002 * high:
         middle = (low + high) / 2
-        if ends := cut(middle):
-            best, high = ends, middle
+        if bounds := bounds_within(middle):
+            best_bounds, high = bounds, middle
         else:
             low = middle
-    best = best or cut(high) or [0, len(starts)]
-    owners = np.zeros(len(starts), np.int64)
-    owners[forest.order] = np.repeat(np.arange(len(best) - 1), np.diff(best))
-    return owners
+    if best_bounds is None:
+        best_bounds = bounds_within(high) or [0, count]
+    ranks = np.zeros(count, np.int64)
+    ranks[forest.order] = np.repeat(np.arange(len(best_bounds) - 1), np.diff(best_bounds))
+    return ranks

@@ -1,12 +1,14 @@
 """Devices, precisions and sharding, as the model's code asks about them."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, a copy does not wait for the work that the device has queued."""
+    """Copy values to a device. For a GPU they are pinned first, so that the copy does not wait for queued work."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -14,11 +16,13 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype that autocast computes in on this device, or None if autocast is off."""
     is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 def without_autocast(device: torch.device) -> torch.autocast:
+    """Return a context that switches autocast off. The meta device has no autocast, so the CPU stands in for it."""
     return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
 
 
@@ -27,19 +31,20 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether FSDP, of either version, manages any part of the model."""
+    """Tell whether FSDP, of either version, manages any part of the model."""
     return any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
 
 
 def whole_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Of a sharded model, rank 0 is sure to get them, on the host. All ranks call this together."""
+    """Gather the model's full weights on the host. All ranks call this together, and rank 0 is sure to get them."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict  # A slow import.
 
     # Asked to offload weights that are on the host already, FSDP1 gives views of memory that it has freed.
     is_on_host = next(model.parameters()).device.type == "cpu"
-    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=not is_on_host))
+    options = StateDictOptions(full_state_dict=True, cpu_offload=not is_on_host)
+    return cast(dict[str, Tensor], get_model_state_dict(model, options=options))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Composer tells a rank of another's overflow with a plain `RuntimeError`."""
+    """Tell whether a rank ran out of memory. Composer reports that of another rank with a plain `RuntimeError`."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)

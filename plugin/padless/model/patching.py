@@ -4,76 +4,95 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
 
 import torch
+from torch import nn
 from torch.utils import checkpoint
 
-Patch = tuple[Any, str, Any]  # An object, one of its attributes, and a value for that.
+Patch = tuple[object, str, object]  # An object, the name of one of its attributes, and a value for that attribute.
+_Function = Callable[..., object]
 
-_current: ContextVar[Sequence[Patch]] = ContextVar("patches", default=())
+_CHECKPOINT_ATTRIBUTES = ("checkpoint_fn", "_gradient_checkpointing_func")  # torch's wrapper, and transformers.
+
+_current_patches: ContextVar[Sequence[Patch]] = ContextVar("patches", default=())
 _is_checkpointed = ContextVar("is_checkpointed", default=False)
 
 
 @contextlib.contextmanager
 def patched_attributes(*patches: Patch) -> Iterator[None]:
+    """Set attributes for the length of a `with` block. They go straight into `__dict__`, past any `__setattr__`."""
     missing = object()
-    before = [(owner, name, owner.__dict__.get(name, missing)) for owner, name, _ in patches]
-    for owner, name, value in patches:
-        owner.__dict__[name] = value
+    originals = [(target, name, target.__dict__.get(name, missing)) for target, name, _ in patches]
+    for target, name, value in patches:
+        target.__dict__[name] = value
     try:
         yield
     finally:
-        for owner, name, value in reversed(before):
-            if value is missing:
-                owner.__dict__.pop(name, None)
+        for target, name, original in reversed(originals):
+            if original is missing:
+                target.__dict__.pop(name, None)
             else:
-                owner.__dict__[name] = value
+                target.__dict__[name] = original
 
 
 @contextlib.contextmanager
 def patched_in_both_passes(patches: Sequence[Patch]) -> Iterator[None]:
-    """Activation checkpointing runs a layer again when `forward` is long over. The patches then hold again."""
-    _wrap_checkpoints()
-    token = _current.set(patches)
+    """Set attributes for a `with` block, and again whenever a layer that was checkpointed in it is recomputed.
+
+    Activation checkpointing runs a layer again in the backward pass, when the block is long over.
+    """
+    _wrap_torch_checkpoints()
+    token = _current_patches.set(patches)
     try:
         with patched_attributes(*patches):
             yield
     finally:
-        _current.reset(token)
+        _current_patches.reset(token)
 
 
 def check_gradients_can_flow(wants_gradients: bool) -> None:
-    """A layer that runs without gradients in a pass that wants them will be run again, and must then be patched."""
-    if wants_gradients and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or _is_checkpointed.get()):
+    """Refuse a layer that would be recomputed without its patches.
+
+    A layer that runs without gradients, in a pass that wants them, will be run again in the backward pass.
+    """
+    if not wants_gradients or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return
+    if not _is_checkpointed.get():
         raise NotImplementedError("its layers are checkpointed by other means than `torch.utils.checkpoint`")
 
 
-def other_checkpoints(model: torch.nn.Module) -> list[Patch]:
-    """Patches for layers that are wrapped in another library's checkpoint function, such as Transformer Engine's."""
+def other_checkpoints(model: nn.Module) -> list[Patch]:
+    """Return patches that make another library's checkpoint function, such as Transformer Engine's, keep ours."""
+    patches: list[Patch] = []
+    for module in model.modules():
+        for name in _CHECKPOINT_ATTRIBUTES:
+            checkpoint_function = vars(module).get(name)
+            if not checkpoint_function:
+                continue
+            without_partial = getattr(checkpoint_function, "func", checkpoint_function)
+            if without_partial is not checkpoint.checkpoint:
+                patches.append((module, name, functools.partial(_checkpoint_with_patches, checkpoint_function)))
+    return patches
 
-    def call(own: Callable[..., Any], function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        return own(_with_current_patches(function), *arguments, **keywords)
 
-    return [
-        (module, name, functools.partial(call, own))
-        for module in model.modules()
-        for name in ("checkpoint_fn", "_gradient_checkpointing_func")
-        if (own := vars(module).get(name)) and getattr(own, "func", own) is not checkpoint.checkpoint
-    ]
+def _checkpoint_with_patches(
+    checkpoint_function: _Function, function: _Function, *args: object, **kwargs: object
+) -> object:
+    return checkpoint_function(_with_current_patches(function), *args, **kwargs)
 
 
-def _with_current_patches(function: Callable[..., Any]) -> Callable[..., Any]:
-    patches = _current.get()
+def _with_current_patches(function: _Function) -> _Function:
+    """Wrap a function so that the patches which hold now also hold whenever it is called."""
+    patches = _current_patches.get()
     if not patches:
         return function
 
     @torch.compiler.disable(recursive=False)
-    def patched(*arguments: Any, **keywords: Any) -> Any:
+    def patched(*args: object, **kwargs: object) -> object:
         token = _is_checkpointed.set(True)
         try:
             with patched_in_both_passes(patches):
-                return function(*arguments, **keywords)
+                return function(*args, **kwargs)
         finally:
             _is_checkpointed.reset(token)
 
@@ -81,15 +100,19 @@ def _with_current_patches(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def _wrap_checkpoints() -> None:
-    """Every kind of checkpointing in torch and transformers ends in these two. Outside a flat pass nothing changes."""
-    reentrant, non_reentrant = checkpoint.CheckpointFunction.forward, checkpoint._CheckpointFrame.__init__
+def _wrap_torch_checkpoints() -> None:
+    """Wrap, once, the two functions in which every kind of checkpointing in torch and transformers ends.
 
-    def forward(ctx: Any, function: Any, *arguments: Any) -> Any:
-        return reentrant(ctx, _with_current_patches(function), *arguments)
+    Outside a flat pass the wrappers change nothing.
+    """
+    reentrant_forward: _Function = checkpoint.CheckpointFunction.forward
+    non_reentrant_init: _Function = checkpoint._CheckpointFrame.__init__
 
-    def initialise(frame: Any, function: Any, *arguments: Any, **keywords: Any) -> None:
-        non_reentrant(frame, _with_current_patches(function), *arguments, **keywords)
+    def forward(ctx: object, function: _Function, *args: object) -> object:
+        return reentrant_forward(ctx, _with_current_patches(function), *args)
 
-    checkpoint.CheckpointFunction.forward = staticmethod(forward)
-    checkpoint._CheckpointFrame.__init__ = initialise
+    def init(frame: object, function: _Function, *args: object, **kwargs: object) -> None:
+        non_reentrant_init(frame, _with_current_patches(function), *args, **kwargs)
+
+    checkpoint.CheckpointFunction.forward = staticmethod(forward)  # type: ignore[method-assign]
+    checkpoint._CheckpointFrame.__init__ = init  # type: ignore[method-assign,assignment]

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,15 +13,17 @@ import transformers
 from padless.util.labels import IGNORED
 from padless.verify.kernels import check_kernels
 from padless.verify.table import as_table
-from padless.verify.training import Example, time_training
+from padless.verify.training import LabelledSequence, time_training
 
-# The shape of SmolLM2-360M on a GPU, and a sliver of it on CPU.
+# The default model has the shape of SmolLM2-360M on a GPU, and a sliver of it on CPU.
 _SHAPES = {
     "cuda": {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32, "vocab_size": 49152},
     "cpu": {"hidden_size": 240, "intermediate_size": 640, "num_hidden_layers": 2, "vocab_size": 4096},
 }
 _MEDIAN_LENGTH = {"cuda": 400, "cpu": 80}
-_SPREAD, _LONGEST_OVER_MEDIAN = 0.8, 8  # Of a log-normal distribution, as the lengths of chats have.
+# The default lengths are log-normal, as those of chats are.
+_LENGTH_SIGMA, _LONGEST_OVER_MEDIAN = 0.8, 8
+_DEFAULT_STEPS = {"cuda": 20, "cpu": 4}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,70 +37,102 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _config(name: str | None, device: str) -> Any:
-    if name is None:
-        heads = {"num_attention_heads": 15, "num_key_value_heads": 5, "tie_word_embeddings": True}
-        return transformers.LlamaConfig(**_SHAPES[device], **heads, max_position_embeddings=8192)
-    return transformers.AutoConfig.from_pretrained(name)
-
-
-def _lengths(given: list[str] | None, count: int, device: str, random: np.random.Generator) -> np.ndarray:
-    if given is None:
-        median = _MEDIAN_LENGTH[device]
-        return random.lognormal(np.log(median), _SPREAD, count).clip(8, median * _LONGEST_OVER_MEDIAN).astype(np.int64)
-    text = Path(given[0]).read_text("utf-8-sig") if len(given) == 1 and Path(given[0]).is_file() else " ".join(given)
-    words = re.findall(r"[^\s,;\[\]]+", text)
-    if wrong := [word for word in words or [""] if not word.isdecimal() or int(word) < 2]:
-        raise ValueError(f"--lengths takes whole numbers from 2, or a file of them, and not {wrong[0]!r}")
-    return np.resize(random.permutation(list(map(int, words))), count)
-
-
-def _example(length: int, prefix: np.ndarray, vocabulary: int, random: np.random.Generator) -> Example:
-    """The second half is trained."""
-    tokens = np.concatenate([prefix, random.integers(vocabulary, size=length)])[:length]
-    return tokens, np.where(np.arange(length) >= max(1, length // 2), tokens, IGNORED)
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
+def _parse_options(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
-    steps = (20 if options.device == "cuda" else 4) if options.steps is None else options.steps
-    if min(steps, options.batch_size) < 1 or (options.prefix or 0) < 0:
+    if options.steps is None:
+        options.steps = _DEFAULT_STEPS[options.device]
+    if min(options.steps, options.batch_size) < 1 or (options.prefix or 0) < 0:
         parser.error("--steps and --batch-size count from 1, and --prefix from 0")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    device, random = torch.device(options.device), np.random.default_rng(0)
+    return options
+
+
+def _model_config(name: str | None, device_type: str) -> "transformers.PretrainedConfig":
+    if name is not None:
+        return transformers.AutoConfig.from_pretrained(name)
+    return transformers.LlamaConfig(
+        **_SHAPES[device_type],
+        num_attention_heads=15,
+        num_key_value_heads=5,
+        tie_word_embeddings=True,
+        max_position_embeddings=8192,
+    )
+
+
+def _draw_lengths(argument: list[str] | None, count: int, device_type: str, random: np.random.Generator) -> np.ndarray:
+    """Return `count` lengths: those of `--lengths`, shuffled and repeated as needed, or else random ones."""
+    if argument is not None:
+        return np.resize(random.permutation(_parse_lengths(argument)), count)
+    median = _MEDIAN_LENGTH[device_type]
+    lengths = random.lognormal(np.log(median), _LENGTH_SIGMA, count)
+    return lengths.clip(8, median * _LONGEST_OVER_MEDIAN).astype(np.int64)
+
+
+def _parse_lengths(argument: list[str]) -> list[int]:
+    is_file = len(argument) == 1 and Path(argument[0]).is_file()
+    text = Path(argument[0]).read_text("utf-8-sig") if is_file else " ".join(argument)
+    words = re.findall(r"[^\s,;\[\]]+", text) or [""]  # An empty list is refused too.
+    for word in words:
+        if not word.isdecimal() or int(word) < 2:
+            raise ValueError(f"--lengths takes whole numbers from 2, or a file of them, and not {word!r}")
+    return list(map(int, words))
+
+
+def _random_sequence(length: int, prefix: np.ndarray, vocab_size: int, random: np.random.Generator) -> LabelledSequence:
+    """Make a sequence that begins with the prefix, and whose second half is trained."""
+    tokens = np.concatenate([prefix, random.integers(vocab_size, size=length)])[:length]
+    is_trained = np.arange(length) >= max(1, length // 2)
+    return LabelledSequence(tokens, np.where(is_trained, tokens, IGNORED))
+
+
+def _print_setup(
+    model_type: str, model: torch.nn.Module, lengths: np.ndarray, prefix_length: int, device: torch.device
+) -> None:
+    """Say what is about to be timed. `lengths` is `[steps, sequences]`."""
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    millions = sum(weight.numel() for weight in model.parameters()) / 1e6
+    step_count, batch_size = lengths.shape
+    median = np.median(lengths)
+    print(f"{hardware}; torch {torch.__version__}; transformers {transformers.__version__}")
+    print(f"A random {model_type} of {millions:,.0f}M weights; {step_count} steps of {batch_size} sequences")
+    print(f"Lengths: median {median:.0f}, longest {lengths.max()}; common prefix {prefix_length}\n", flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, by default the process's own, and return its exit status."""
+    parser = _parser()
+    options = _parse_options(parser, arguments)
+    device = torch.device(options.device)
+    random = np.random.default_rng(0)
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     try:
-        config = _config(options.model, options.device)
-        lengths = _lengths(options.lengths, steps * options.batch_size, options.device, random)
+        config = _model_config(options.model, device.type)
+        lengths = _draw_lengths(options.lengths, options.steps * options.batch_size, device.type, random)
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config).float().eval()  # Without dropout.
     except (OSError, ValueError) as error:
         parser.error(str(error).splitlines()[0])
-    vocabulary = config.get_text_config().vocab_size
-    prefix = random.integers(
-        vocabulary, size=int(np.median(lengths)) // 2 if options.prefix is None else options.prefix
-    )
-    batches = [[_example(n, prefix, vocabulary, random) for n in own] for own in lengths.reshape(steps, -1).tolist()]
 
-    where = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    weights = sum(each.numel() for each in model.parameters()) / 1e6
-    print(f"{where}; torch {torch.__version__}; transformers {transformers.__version__}")
-    print(f"A random {config.model_type} of {weights:,.0f}M weights; {steps} steps of {options.batch_size} sequences")
-    print(
-        f"Lengths: median {np.median(lengths):.0f}, longest {lengths.max()}; common prefix {len(prefix)}\n", flush=True
-    )
-    lines = [*check_kernels(device), *time_training(model, batches, device)]
-    print(as_table(lines))
+    vocab_size = config.get_text_config().vocab_size
+    prefix_length = int(np.median(lengths)) // 2 if options.prefix is None else options.prefix
+    prefix = random.integers(vocab_size, size=prefix_length)
+    lengths = lengths.reshape(options.steps, -1)
+    steps = []
+    for step_lengths in lengths.tolist():
+        steps.append([_random_sequence(length, prefix, vocab_size, random) for length in step_lengths])
+
+    _print_setup(config.model_type, model, lengths, prefix_length, device)
+    results = [*check_kernels(device), *time_training(model, steps, device)]
+    print(as_table(results))
     print(
         "\nErrors are relative: a kernel's to fp32 attention on each sequence alone, a step's to the padded gradient."
     )
     print("Memory is what a step takes beyond the weights and the optimizer.")
-    failed = sum(line.has_failed for line in lines)
-    print(f"\n{failed} of these FAILED." if failed else "\nEverything matches.")
-    return 1 if failed else 0
+    failure_count = sum(result.has_failed for result in results)
+    print(f"\n{failure_count} of these FAILED." if failure_count else "\nEverything matches.")
+    return 1 if failure_count else 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Every kernel that the device offers, against fp32 attention on each sequence alone."""
+"""Testing every kernel that the device offers, against fp32 attention on each sequence alone."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,15 +7,17 @@ import torch
 
 from padless.batching.tree import Tree
 from padless.model.attention import attend
-from padless.model.attention.options import AttentionOptions
+from padless.model.attention.options import AttentionOptions, Kernel
 from padless.model.attention.reference import TOLERANCES, kernel_error
-from padless.verify.table import Line, failure
+from padless.verify.table import Result, failure
 
 
 class Case(NamedTuple):
+    """One tree, with the options and the heads to test a kernel on."""
+
     name: str
     tree: Tree
-    rules: AttentionOptions
+    options: AttentionOptions
     key_heads: int = 2
     size: int = 64
     has_sinks: bool = False
@@ -25,8 +27,9 @@ _HEADS = 4
 
 
 def _cases(device: torch.device) -> list[Case]:
-    plain, scale = Tree([300, 1, 77, 129, 2]), 0.125
-    # Nested prefixes, a duplicate, a sequence that begins another, and a branch of one token.
+    scale = 0.125
+    plain = Tree([300, 1, 77, 129, 2])
+    # This has nested prefixes, a duplicate, a sequence that begins another, and a branch of one token.
     shared = Tree([90, 330, 330, 260, 201, 140, 40], [0, 90, 330, 200, 200, 17, 0])
     sharers = 400 if device.type == "cuda" else 60
     wide = Tree([131] * sharers, [0] + [128] * (sharers - 1))
@@ -51,27 +54,40 @@ def _cases(device: torch.device) -> list[Case]:
     ]
 
 
-def check_kernels(device: torch.device) -> Iterator[Line]:
+def check_kernels(device: torch.device) -> Iterator[Result]:
+    """Test each kernel in each dtype, on the cases that it supports on this device."""
     for kernel in attend.KERNELS:
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            name, errors = f"{kernel.name}, {str(dtype).removeprefix('torch.')}", {}
-            for case in _cases(device):
-                if not kernel.suits(torch.empty(1, _HEADS, case.size, dtype=dtype, device=device), case.rules):
-                    continue
-                shape = {"heads": _HEADS, "key_heads": case.key_heads, "size": case.size}
-                try:
-                    errors[case.name] = kernel_error(
-                        case.tree,
-                        case.rules,
-                        **shape,
-                        dtype=dtype,
-                        device=device,
-                        has_sinks=case.has_sinks,
-                        kernel=kernel,
-                    )
-                except Exception as error:  # One broken kernel must not hide the results of the others.
-                    yield failure(f"{name}: {case.name}", error)
-            wrong = {case: error for case, error in errors.items() if not error <= TOLERANCES[dtype]}
-            yield from (Line(f"{name}: {case}", "MISMATCH", error) for case, error in wrong.items())
-            if right := [error for case, error in errors.items() if case not in wrong]:
-                yield Line(f"{name}: {len(right)} cases", "ok", max(right))
+            yield from _check_kernel(kernel, dtype, device)
+
+
+def _check_kernel(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> Iterator[Result]:
+    """Yield a result for each case that fails, and then one for all that pass."""
+    name = f"{kernel.name}, {str(dtype).removeprefix('torch.')}"
+    errors = {}
+    for case in _cases(device):
+        query = torch.empty(1, _HEADS, case.size, dtype=dtype, device=device)
+        if not kernel.supports(query, case.options):
+            continue
+        try:
+            errors[case.name] = kernel_error(
+                case.tree,
+                case.options,
+                heads=_HEADS,
+                key_heads=case.key_heads,
+                size=case.size,
+                dtype=dtype,
+                device=device,
+                has_sinks=case.has_sinks,
+                kernel=kernel,
+            )
+        except Exception as exception:  # One broken kernel must not hide the results of the others.
+            yield failure(f"{name}: {case.name}", exception)
+    tolerated_errors = []
+    for case_name, error in errors.items():
+        if error <= TOLERANCES[dtype]:
+            tolerated_errors.append(error)
+        else:
+            yield Result(f"{name}: {case_name}", "MISMATCH", error)
+    if tolerated_errors:
+        yield Result(f"{name}: {len(tolerated_errors)} cases", "ok", max(tolerated_errors))

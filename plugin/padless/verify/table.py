@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+_HEADER = ["", "Result", "Error", "Tokens/s", "Speed", "Peak memory", ""]
+_ALIGNMENTS = "<<>>>><"
 
-class Line(NamedTuple):
+
+class Result(NamedTuple):
+    """One row of the table. A figure that is None leaves its cell empty."""
+
     name: str
-    verdict: str  # In capitals if the run has failed.
+    verdict: str  # A verdict in capitals fails the run.
     error: float | None = None
-    tokens_a_second: float | None = None
+    tokens_per_second: float | None = None
     speed_up: float | None = None
     peak_bytes: int | None = None
     remark: str = ""
@@ -18,22 +23,36 @@ class Line(NamedTuple):
         return self.verdict.isupper()
 
 
-def failure(name: str, error: Exception, verdict: str = "FAILED") -> Line:
-    return Line(name, verdict, remark=f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}")
+def failure(name: str, exception: Exception, verdict: str = "FAILED") -> Result:
+    """Return the result of a check that raised, with the start of the exception's message as its remark."""
+    lines = str(exception).splitlines()
+    first_line = lines[0] if lines else ""
+    return Result(name, verdict, remark=f"{type(exception).__name__}: {first_line[:200]}")
 
 
-def as_table(lines: Sequence[Line]) -> str:
-    def cell(value: float | None, form: str) -> str:
-        return "" if value is None else form.format(value)
-
-    rows = [["", "Result", "Error", "Tokens/s", "Speed", "Peak memory", ""]]
-    for line in lines:
-        figures = cell(line.error, "{:.1e}"), cell(line.tokens_a_second, "{:,.0f}"), cell(line.speed_up, "{:.2f}x")
-        memory = cell(line.peak_bytes and line.peak_bytes / 1e6, "{:,.0f} MB")
-        rows.append([line.name, line.verdict, *figures, memory, line.remark])
+def as_table(results: Sequence[Result]) -> str:
+    """Lay the results out in aligned columns, under a header."""
+    rows = [_HEADER, *map(_cells, results)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    alignments = "<<>>>><"
-    return "\n".join(
-        "  ".join(f"{text:{side}{width}}" for text, side, width in zip(row, alignments, widths, strict=True)).rstrip()
-        for row in rows
-    )
+    lines = []
+    for row in rows:
+        cells = [f"{text:{side}{width}}" for text, side, width in zip(row, _ALIGNMENTS, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def _cells(result: Result) -> list[str]:
+    megabytes = None if result.peak_bytes is None else result.peak_bytes / 1e6
+    return [
+        result.name,
+        result.verdict,
+        _format(result.error, "{:.1e}"),
+        _format(result.tokens_per_second, "{:,.0f}"),
+        _format(result.speed_up, "{:.2f}x"),
+        _format(megabytes, "{:,.0f} MB"),
+        result.remark,
+    ]
+
+
+def _format(figure: float | None, template: str) -> str:
+    return "" if figure is None else template.format(figure)

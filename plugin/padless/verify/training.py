@@ -1,10 +1,10 @@
-"""Training steps of one model on the same sequences, in each way that it can be fed."""
+"""Timing training steps of one model on the same sequences: padded, padding-free, and with padless."""
 
 import contextlib
 import importlib.util
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -19,127 +19,195 @@ from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.patching import patched_attributes
 from padless.util.labels import IGNORED
 from padless.verify.memory import peak_bytes
-from padless.verify.table import Line, failure
+from padless.verify.table import Result, failure
 
-Example = tuple[np.ndarray, np.ndarray]  # Tokens and labels.
-Way = Callable[[list[Example]], Tensor]
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-_SECONDS_FOR_EACH_WAY = 40
-
-
-def _padded(examples: list[Example]) -> Batch:
-    def rows(values: Any, fill: int) -> Tensor:
-        return nn.utils.rnn.pad_sequence([torch.from_numpy(each) for each in values], True, fill)
-
-    tokens, labels = zip(*examples, strict=True)
-    mask = rows(map(np.ones_like, tokens), 0)
-    return {"input_ids": rows(tokens, 0), "labels": rows(labels, IGNORED), "attention_mask": mask}
+_SECONDS_PER_METHOD = 40
 
 
-def _flat(examples: list[Example]) -> Batch:
-    tokens, labels = zip(*examples, strict=True)
-    parts = {"input_ids": tokens, "labels": labels, "position_ids": [np.arange(len(each)) for each in tokens]}
-    tensors = {name: torch.from_numpy(np.concatenate(own))[None] for name, own in parts.items()}
-    return {**tensors, **flat_bounds([len(each) for each in tokens])}
+class LabelledSequence(NamedTuple):
+    """The token ids of one sequence, and its labels, which are `IGNORED` where it is not trained."""
+
+    tokens: np.ndarray
+    labels: np.ndarray
 
 
-def _ways(model: Any, device: torch.device) -> dict[str, Way]:
-    def stock(attention: str, collate: Callable[[list[Example]], Batch]) -> Way:
-        patches = HuggingFaceBackbone(model).attention_named(attention)
+_Step = list[LabelledSequence]
+_LossFunction = Callable[[_Step], Tensor]
 
-        def loss(examples: list[Example]) -> Tensor:
-            batch = {
-                name: each.to(device) if torch.is_tensor(each) else each for name, each in collate(examples).items()
-            }
-            with patched_attributes(*patches):
-                return model(**batch, use_cache=False).loss
 
-        return loss
+class _Method(NamedTuple):
+    """One way to batch a step's sequences and compute their loss."""
 
-    def ours(shares: bool) -> Way:
-        flat_model = FlatModel(model, share_prefixes=shares)
+    name: str
+    loss: _LossFunction
+    is_padless: bool
 
-        def loss(examples: list[Example]) -> Tensor:
-            lengths = [len(tokens) for tokens, _ in examples]
-            metadata = BatchMetadata(
-                lengths, [int((labels != IGNORED).sum()) for _, labels in examples], [0] * len(lengths)
-            )
-            return flat_model(with_host_copy({**_flat(examples), METADATA: metadata}, LayoutOptions(shares))).loss
 
-        return loss
+def _padded_batch(step: _Step) -> Batch:
+    def pad(rows: list[np.ndarray], fill: int) -> Tensor:
+        return nn.utils.rnn.pad_sequence([torch.from_numpy(row) for row in rows], True, fill)
 
-    has_flash_attn = device.type == "cuda" and importlib.util.find_spec("flash_attn")
-    own_attention, flat_attention = model.config._attn_implementation, "flash_attention_2" if has_flash_attn else "sdpa"
     return {
-        f"padded to the longest, {own_attention}": stock(own_attention, _padded),
-        f"transformers' padding-free, {flat_attention}": stock(flat_attention, _flat),
-        "padless, no sharing": ours(False),
-        "padless, sharing prefixes": ours(True),
+        "input_ids": pad([sequence.tokens for sequence in step], 0),
+        "labels": pad([sequence.labels for sequence in step], IGNORED),
+        "attention_mask": pad([np.ones_like(sequence.tokens) for sequence in step], 0),
     }
 
 
-class _Trainer:
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device = model, device
-        self.is_half = device.type == "cuda"
-        self._dtype = torch.bfloat16 if self.is_half and torch.cuda.get_device_capability() >= (8, 0) else torch.float16
-        # The weights stay put, so that every way can be held to the same gradient.
-        self._optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=self.is_half)
+def _flat_batch(step: _Step) -> Batch:
+    def join(rows: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(rows))[None]
 
-    def step(self, way: Way, examples: list[Example]) -> None:
+    lengths = [len(sequence.tokens) for sequence in step]
+    return {
+        "input_ids": join([sequence.tokens for sequence in step]),
+        "labels": join([sequence.labels for sequence in step]),
+        "position_ids": join([np.arange(length) for length in lengths]),
+        **flat_bounds(lengths),
+    }
+
+
+def _stock_loss(
+    model: "PreTrainedModel", attention_name: str, collate: Callable[[_Step], Batch], device: torch.device
+) -> _LossFunction:
+    """Return a function that computes a step's loss as transformers does, with the attention of this name."""
+    patches = HuggingFaceBackbone(model).attention_named(attention_name)
+
+    def loss(step: _Step) -> Tensor:
+        batch = {name: value.to(device) if torch.is_tensor(value) else value for name, value in collate(step).items()}
+        with patched_attributes(*patches):
+            return model(**batch, use_cache=False).loss
+
+    return loss
+
+
+def _padless_loss(model: "PreTrainedModel", *, shares_prefixes: bool) -> _LossFunction:
+    """Return a function that computes a step's loss with padless, on a batch such as its loader makes."""
+    flat_model = FlatModel(model, share_prefixes=shares_prefixes)
+
+    def loss(step: _Step) -> Tensor:
+        lengths = [len(sequence.tokens) for sequence in step]
+        target_counts = [int((sequence.labels != IGNORED).sum()) for sequence in step]
+        metadata = BatchMetadata(lengths, target_counts, [0] * len(lengths))
+        batch = with_host_copy({**_flat_batch(step), METADATA: metadata}, LayoutOptions(shares_prefixes))
+        return flat_model(batch).loss
+
+    return loss
+
+
+def _methods(model: "PreTrainedModel", device: torch.device) -> list[_Method]:
+    """Return the methods to time. The first is the baseline."""
+    has_flash_attn = device.type == "cuda" and importlib.util.find_spec("flash_attn")
+    padded_attention = model.config._attn_implementation
+    flat_attention = "flash_attention_2" if has_flash_attn else "sdpa"
+    padded_loss = _stock_loss(model, padded_attention, _padded_batch, device)
+    padding_free_loss = _stock_loss(model, flat_attention, _flat_batch, device)
+    return [
+        _Method(f"padded to the longest, {padded_attention}", padded_loss, is_padless=False),
+        _Method(f"transformers' padding-free, {flat_attention}", padding_free_loss, is_padless=False),
+        _Method("padless, no sharing", _padless_loss(model, shares_prefixes=False), is_padless=True),
+        _Method("padless, sharing prefixes", _padless_loss(model, shares_prefixes=True), is_padless=True),
+    ]
+
+
+class _Trainer:
+    """Takes training steps and measures them. On a GPU they run in mixed precision."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model = model
+        self._device = device
+        self._is_cuda = device.type == "cuda"
+        has_bf16 = self._is_cuda and torch.cuda.get_device_capability() >= (8, 0)
+        self._autocast_dtype = torch.bfloat16 if has_bf16 else torch.float16
+        self.tolerance = 0.1 if self._is_cuda else 1e-3  # The relative error of a gradient that rounding explains.
+        # The weights stay put, so that every method can be held to the same gradient.
+        self._optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=self._is_cuda)
+
+    def train(self, method: _Method, step: _Step) -> None:
         self._optimizer.zero_grad()
-        with torch.autocast("cuda", self._dtype) if self.is_half else contextlib.nullcontext():
-            loss = way(examples)
-        (loss * 1024).backward()  # As a loss scaler would, for fp16.
+        with torch.autocast("cuda", self._autocast_dtype) if self._is_cuda else contextlib.nullcontext():
+            loss = method.loss(step)
+        (loss * 1024).backward()  # The loss is scaled as a loss scaler would, for fp16.
         self._optimizer.step()
 
-    def gradient(self, way: Way, examples: list[Example]) -> Tensor:
-        """A sample of each weight's, to spare memory."""
-        self.step(way, examples)
-        gradients = (each.grad.flatten() for each in self._model.parameters() if each.grad is not None)
-        return torch.cat([each[:: 1 + len(each) // 100_003].float() for each in gradients])
+    def gradient(self, method: _Method, step: _Step) -> Tensor:
+        """Take a step, and return its gradient. To spare memory, only a sample of each large weight's is kept."""
+        self.train(method, step)
+        samples = []
+        for weight in self._model.parameters():
+            if weight.grad is not None:
+                stride = 1 + weight.grad.numel() // 100_003
+                samples.append(weight.grad.flatten()[::stride].float())
+        return torch.cat(samples)
 
-    def tokens_a_second(self, way: Way, steps: list[list[Example]]) -> float:
-        tokens, start = 0, self._now()
-        for examples in steps:
-            self.step(way, examples)
-            tokens += sum(len(each) for each, _ in examples)
-            if time.perf_counter() - start > _SECONDS_FOR_EACH_WAY:
+    def tokens_per_second(self, method: _Method, steps: list[_Step]) -> float:
+        token_count = 0
+        start = self._synchronized_time()
+        for step in steps:
+            self.train(method, step)
+            token_count += sum(len(sequence.tokens) for sequence in step)
+            if time.perf_counter() - start > _SECONDS_PER_METHOD:
                 break
-        return tokens / (self._now() - start)
+        return token_count / (self._synchronized_time() - start)
 
-    def peak_bytes(self, way: Way, examples: list[Example]) -> int:
+    def peak_bytes(self, method: _Method, step: _Step) -> int:
         self._optimizer.zero_grad()
-        return peak_bytes(lambda: self.step(way, examples), self._device)
+        return peak_bytes(lambda: self.train(method, step), self._device)
 
-    def _now(self) -> float:
-        if self._device.type == "cuda":
+    def _synchronized_time(self) -> float:
+        if self._is_cuda:
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
 
 
-def time_training(model: Any, steps: list[list[Example]], device: torch.device) -> Iterator[Line]:
-    """Gradients and speeds are held against those of the first way. Only padless's own can fail the run."""
+def time_training(model: "PreTrainedModel", steps: list[_Step], device: torch.device) -> Iterator[Result]:
+    """Yield each method's speed and memory, and how far its gradient is from that of padded batches.
+
+    Only padless's own methods can fail the run.
+    """
     trainer = _Trainer(model, device)
-    largest = max(steps, key=lambda examples: max(len(tokens) for tokens, _ in examples))
-    expected = baseline = None
-    for number, (name, way) in enumerate(_ways(model, device).items()):
-        is_ours = name.startswith("padless")
+    longest_step = max(steps, key=_longest_length)
+    methods = _methods(model, device)
+    baseline_gradient: Tensor | None = None
+    baseline_speed: float | None = None
+    for method in methods:
+        is_baseline = method is methods[0]
+        error = None
         try:
-            gradient = trainer.gradient(way, steps[0])  # This also warms up.
-            expected = gradient if number == 0 else expected
-            error = None if number == 0 or expected is None else ((gradient - expected).norm() / expected.norm()).item()
-            if error is not None and not error <= (0.1 if trainer.is_half else 1e-3):
-                remark = "" if is_ours else "its examples attend to each other here"
-                yield Line(name, "MISMATCH" if is_ours else "does not run", error, remark=remark)
-                continue
-            memory, speed = trainer.peak_bytes(way, largest), trainer.tokens_a_second(way, steps)
-        except Exception as fault:
-            if is_out_of_memory(fault):
-                yield Line(name, "out of memory", remark="lower --batch-size")
-            else:
-                yield failure(name, fault, "FAILED" if is_ours else "does not run")
+            gradient = trainer.gradient(method, steps[0])  # This also warms up.
+            if is_baseline:
+                baseline_gradient = gradient
+            elif baseline_gradient is not None:
+                error = ((gradient - baseline_gradient).norm() / baseline_gradient.norm()).item()
+                if not error <= trainer.tolerance:  # NaN is a mismatch too.
+                    yield _mismatch(method, error)
+                    continue
+            memory = trainer.peak_bytes(method, longest_step)
+            speed = trainer.tokens_per_second(method, steps)
+        except Exception as exception:
+            yield _crash(method, exception)
             continue
-        baseline = speed if number == 0 else baseline
-        verdict = "ok" if number == 0 or error is not None else "not compared"
-        yield Line(name, verdict, error, speed, baseline and speed / baseline, memory)
+        if is_baseline:
+            baseline_speed = speed
+        verdict = "ok" if is_baseline or error is not None else "not compared"
+        speed_up = speed / baseline_speed if baseline_speed else None
+        yield Result(method.name, verdict, error, speed, speed_up, memory)
+
+
+def _longest_length(step: _Step) -> int:
+    return max(len(sequence.tokens) for sequence in step)
+
+
+def _mismatch(method: _Method, error: float) -> Result:
+    if method.is_padless:
+        return Result(method.name, "MISMATCH", error)
+    return Result(method.name, "does not run", error, remark="its examples attend to each other here")
+
+
+def _crash(method: _Method, exception: Exception) -> Result:
+    if is_out_of_memory(exception):
+        return Result(method.name, "out of memory", remark="lower --batch-size")
+    return failure(method.name, exception, "FAILED" if method.is_padless else "does not run")

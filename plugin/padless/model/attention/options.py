@@ -6,34 +6,44 @@ from torch import Tensor
 
 from padless.batching.tree import Tree
 
+Gradients = tuple[Tensor, Tensor, Tensor]  # The gradients of the queries, the keys and the values.
+
 
 class AttentionOptions(NamedTuple):
+    """How a layer scores its keys, and which of the earlier keys a query sees."""
+
     scale: float
     dropout: float = 0.0
     window: int | None = None  # A query sees this many keys, its own among them.
-    chunk: int | None = None  # A query sees only the keys in its own stretch of this many positions.
+    chunk: int | None = None  # Positions are cut into chunks of this size, and a query sees only its own chunk.
     softcap: float | None = None
-    slopes: Tensor | None = None  # ALiBi's, one for each head.
+    slopes: Tensor | None = None  # ALiBi's slopes, one for each head.
 
 
-class Call(NamedTuple):
-    """Tensors are `[tokens, heads, size]`. Keys and values may have fewer heads."""
+class KernelCall(NamedTuple):
+    """The arguments of a kernel. Tensors are `[tokens, heads, size]`, and keys and values may have fewer heads."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     tree: Tree
-    rules: AttentionOptions
-    seed: int  # Of dropout, which the backward pass draws again.
+    options: AttentionOptions
+    seed: int  # With this seed, the backward pass draws the dropout of the forward pass again.
 
 
 class Kernel(Protocol):
+    """One implementation of both passes of causal attention over a tree.
+
+    Throughout this package, `lse` is the log-sum-exp of each query's scores, as `[heads, tokens]`.
+    """
+
     name: str
 
-    def suits(self, query: Tensor, rules: AttentionOptions) -> bool: ...
+    def supports(self, query: Tensor, options: AttentionOptions) -> bool:
+        """Tell whether the kernel can run with these options, on the query's device, dtype and head size."""
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp of each query's scores as `[heads, tokens]`."""
+    def forward(self, call: KernelCall) -> tuple[Tensor, Tensor]:
+        """Return the output and the `lse`."""
 
-    def backward(self, call: Call, output: Tensor, log_sum_exp: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of queries, keys and values. A query's weights are `exp(score - log_sum_exp)`."""
+    def backward(self, call: KernelCall, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
+        """Return the gradients of the inputs, given the output's. A query's weights are `exp(score - lse)`."""

@@ -1,6 +1,7 @@
-"""Attention by its definition, on each sequence alone, to hold the kernels to."""
+"""Attention by its definition, on each sequence alone. The kernels are tested against it."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,20 +15,25 @@ from padless.model.device import without_autocast
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-4}
 
 
-def attend_alone(query: Tensor, key: Tensor, value: Tensor, rules: AttentionOptions, sinks: Tensor | None) -> Tensor:
-    """One sequence, as `[tokens, heads, size]`."""
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) * rules.scale
-    if rules.softcap:
-        scores = rules.softcap * torch.tanh(scores / rules.softcap)
-    seen_at = torch.arange(len(query), device=query.device)
-    at = seen_at[:, None]
-    if rules.slopes is not None:
-        scores = scores - rules.slopes[:, None, None] * (at - seen_at)
-    is_seen = (seen_at <= at) & (at - seen_at < (rules.window or math.inf))
-    if rules.chunk:
-        is_seen &= at // rules.chunk == seen_at // rules.chunk
-    scores = scores.masked_fill(~is_seen, -torch.inf)
+def attend_alone(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, sinks: Tensor | None) -> Tensor:
+    """Compute causal attention on one sequence, whose tensors are `[tokens, heads, size]`."""
+    heads_per_key_head = query.shape[1] // key.shape[1]
+    key = key.repeat_interleave(heads_per_key_head, 1)
+    value = value.repeat_interleave(heads_per_key_head, 1)
+    scores = torch.einsum("qhd,khd->hqk", query, key) * options.scale
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    key_positions = torch.arange(len(query), device=query.device)
+    query_positions = key_positions[:, None]
+    distance = query_positions - key_positions
+    if options.slopes is not None:
+        scores = scores - options.slopes[:, None, None] * distance
+    is_visible = distance >= 0
+    if options.window:
+        is_visible &= distance < options.window
+    if options.chunk:
+        is_visible &= query_positions // options.chunk == key_positions // options.chunk
+    scores = scores.masked_fill(~is_visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], -1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(query)], value)
@@ -35,7 +41,7 @@ def attend_alone(query: Tensor, key: Tensor, value: Tensor, rules: AttentionOpti
 
 def kernel_error(
     tree: Tree,
-    rules: AttentionOptions,
+    options: AttentionOptions,
     *,
     heads: int,
     key_heads: int,
@@ -45,28 +51,40 @@ def kernel_error(
     has_sinks: bool = False,
     kernel: Kernel | None = None,
 ) -> float:
-    """The worst relative error of output and gradients on random inputs, against fp32. It leaves torch's seed alone."""
+    """Return the worst relative error of a kernel's output and gradients, against `attend_alone` in fp32.
+
+    The inputs are random, from a generator of their own, so torch's seed is left alone. NaN counts as infinity.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    tensors = [random(tree.size, count, size) for count in (heads, key_heads, key_heads)]
-    tensors += [random(heads)] if has_sinks else []
-    upstream = random(tree.size, heads, size)
+    def with_kernel(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return attend(query, key, value, TreeHandle(tree, kernel), options, sinks)
 
-    def results(inputs: list[Tensor], is_reference: bool) -> list[Tensor]:
-        inputs = [each.detach().requires_grad_() for each in inputs]
-        query, key, value = inputs[:3]
-        sinks = inputs[3] if has_sinks else None
-        if is_reference:
-            alone = (attend_alone(query[path], key[path], value[path], rules, sinks) for path in tree.paths)
-            output = torch.cat([each[common:] for each, common in zip(alone, tree.common.tolist(), strict=True)])
-        else:
-            output = attend(query, key, value, TreeHandle(tree, kernel), rules, sinks)
-        return [output.detach(), *torch.autograd.grad(output, inputs, upstream.to(output.dtype))]
+    def by_definition(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        branches = []
+        for path, common in zip(tree.paths, tree.common.tolist(), strict=True):
+            index = torch.from_numpy(path)
+            branches.append(attend_alone(query[index], key[index], value[index], options, sinks)[common:])
+        return torch.cat(branches)
 
+    inputs = [random(tree.size, head_count, size) for head_count in (heads, key_heads, key_heads)]
+    if has_sinks:
+        inputs.append(random(heads))
+    grad = random(tree.size, heads, size)
     with torch.enable_grad(), without_autocast(device):
-        pairs = zip(results(tensors, False), results([each.float() for each in tensors], True), strict=True)
-        errors = torch.stack([(found - expected).norm() / expected.norm() for found, expected in pairs])
-    return errors.nan_to_num(math.inf).max().item()
+        results = _output_and_gradients(with_kernel, inputs, grad)
+        references = _output_and_gradients(by_definition, [tensor.float() for tensor in inputs], grad)
+        errors = [
+            (result - reference).norm() / reference.norm()
+            for result, reference in zip(results, references, strict=True)
+        ]
+    return torch.stack(errors).nan_to_num(math.inf).max().item()
+
+
+def _output_and_gradients(attention: Callable[..., Tensor], inputs: list[Tensor], grad: Tensor) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = attention(*leaves)
+    return [output.detach(), *torch.autograd.grad(output, leaves, grad.to(output.dtype))]

@@ -1,11 +1,11 @@
 """padless's attention and mask, as transformers' interfaces call them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from padless.model.attention.attend import attend
 from padless.model.attention.options import AttentionOptions
@@ -15,79 +15,124 @@ from padless.model.patching import check_gradients_can_flow
 ATTENTION_NAME = "padless"
 HAS_MASK_INTERFACE = hasattr(transformers, "AttentionMaskInterface")
 
-# What layers hand on without its being meant for attention. Any other keyword may change the result.
+# Layers hand these keywords on without meaning them for attention. Any other keyword may change the result.
 _PASSED_THROUGH = {
     *("position_ids", "cache_position", "use_cache", "is_causal", "return_dict", "logits_to_keep"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "position_embeddings", "layer_idx"),
 }
 
+_MaskArgument = Any  # What transformers passes to a mask function differs from release to release.
+
+
+class _AttentionLayer(Protocol):
+    """What is read of a model's attention module. The backbone patches `padless_inputs` in."""
+
+    padless_inputs: FlatInputs
+    layer_idx: int
+    floor_scale: float  # Only Llama 4 has this and the next.
+    attn_scale: float
+
 
 class MaskPlan:
-    """Stands for a mask: the limits on what a query sees, and how to build the model's own for `[rows, tokens]`."""
+    """What a model's layers are handed in the place of an attention mask.
+
+    Attributes:
+        window: The sliding window, if the mask would have one.
+        chunk: The size of a chunk, if the mask would keep attention within chunks.
+        build: Makes the model's own mask for so many rows and tokens, for a layer that runs per sequence.
+        has_own_pattern: Whether `window` and `chunk` may fail to describe the mask.
+    """
 
     def __init__(
-        self, window: int | None = None, chunk: int | None = None, build: Callable[[int, int], Any] | None = None
+        self, window: int | None = None, chunk: int | None = None, build: Callable[[int, int], object] | None = None
     ) -> None:
-        self.window, self.chunk, self.build = window, chunk, build
+        self.window = window
+        self.chunk = chunk
+        self.build = build
         self.has_own_pattern = False
 
 
-def _mask(config: Any, **given: Any) -> MaskPlan | None:
-    size, own_name = given.get("local_size"), config.padless_own_attention
-    if size is None and own_name is None and not given.get("use_vmap"):
+def _plan_mask(config: "transformers.PretrainedConfig", **arguments: _MaskArgument) -> MaskPlan | None:
+    """Stand in for a mask function of transformers. None means plain causal attention in every layer."""
+    local_size = arguments.get("local_size")
+    has_custom_function = bool(arguments.get("use_vmap"))
+    original_attention = config.padless_own_attention  # This is None unless some layer runs per sequence.
+    if local_size is None and original_attention is None and not has_custom_function:
         return None
 
-    def build(rows: int, tokens: int) -> Any:
-        sizes: dict[str, Any] = {"batch_size": rows, "q_length": tokens, "kv_length": tokens, "attention_mask": None}
-        if "cache_position" in given:
-            sizes["cache_position"] = given["cache_position"][:tokens]
-        # The pattern may look up a row's own padding, which it knows for one row.
-        pattern = given["mask_function"]
-        sizes["mask_function"] = lambda row, head, query, key: pattern(row * 0, head, query, key)
-        return transformers.AttentionMaskInterface()[own_name](config=config, **{**given, **sizes})
+    def build(rows: int, tokens: int) -> object:
+        resized = {**arguments, "batch_size": rows, "q_length": tokens, "kv_length": tokens, "attention_mask": None}
+        if "cache_position" in arguments:
+            resized["cache_position"] = arguments["cache_position"][:tokens]
+        # The mask function may look up a row's own padding, which it knows for one row.
+        is_visible = arguments["mask_function"]
+        resized["mask_function"] = lambda row, head, query, key: is_visible(row * 0, head, query, key)
+        return transformers.AttentionMaskInterface()[original_attention](config=config, **resized)
 
-    is_chunk = size is not None and size == getattr(config, "attention_chunk_size", None)
-    plan = MaskPlan(None if is_chunk else size, size if is_chunk else None, build)
-    plan.has_own_pattern = bool(given.get("use_vmap")) or (is_chunk and size == getattr(config, "sliding_window", None))
+    # transformers gives a window and a chunk under one name, so only the config tells which it is.
+    is_chunk = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    is_ambiguous = is_chunk and local_size == getattr(config, "sliding_window", None)
+    plan = MaskPlan(chunk=local_size, build=build) if is_chunk else MaskPlan(window=local_size, build=build)
+    plan.has_own_pattern = has_custom_function or is_ambiguous
     return plan
 
 
 def _attention(
-    module: nn.Module,
+    module: _AttentionLayer,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Any,
+    attention_mask: MaskPlan | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **others: Any,
+    **other_keywords: object,
 ) -> tuple[Tensor, None]:
-    inputs: FlatInputs = module.padless_inputs
+    """Stand in for an attention function of transformers.
+
+    It takes `[1, heads, tokens, size]`, and returns `[1, tokens, heads, size]` and no weights. `s_aux` are the sinks.
+    """
+    inputs = module.padless_inputs
     check_gradients_can_flow(inputs.wants_gradients)
-    for name, given in others.items():
-        if name not in _PASSED_THROUGH and given is not None and given is not False:
-            raise NotImplementedError(f"its attention takes `{name}`, which padless's does not")
+    _refuse_unknown_keywords(other_keywords)
     plan = attention_mask if isinstance(attention_mask, MaskPlan) else MaskPlan()
     # GPT-2 of transformers 4.51 passes on a mask of the padding alone, which has one row.
-    if plan.has_own_pattern or (isinstance(attention_mask, Tensor) and attention_mask.shape[-3:-1] != (1, 1)):
+    is_full_mask = isinstance(attention_mask, Tensor) and attention_mask.shape[-3:-1] != (1, 1)
+    if plan.has_own_pattern or is_full_mask:
         raise NotImplementedError("its attention mask has a pattern of its own")
-    if scaling is None:  # GPT-2 leaves this to its own function.
-        scaling = query.shape[-1] ** -0.5 if getattr(module, "scale_attn_weights", True) else 1.0
-        if getattr(module, "scale_attn_by_inverse_layer_idx", False):
-            scaling /= module.layer_idx + 1
-    if getattr(module, "padless_tunes_temperature", False):  # Llama 4 would go by the place in the row.
-        stretches = torch.floor((inputs.position_ids.float() + 1) / module.floor_scale)
-        query = (query * (torch.log1p(stretches) * module.attn_scale + 1)[:, None, :, None]).to(query.dtype)
-    rules = AttentionOptions(
-        scaling, dropout, plan.window if HAS_MASK_INTERFACE else sliding_window, plan.chunk, softcap
-    )
-    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    return attend(query, key, value, inputs.handle, rules, s_aux)[None].contiguous(), None
+    if scaling is None:
+        scaling = _default_scale(module, query.shape[-1])
+    if getattr(module, "padless_tunes_temperature", False):
+        query = _tune_temperature(module, query, inputs.position_ids)
+    window = plan.window if HAS_MASK_INTERFACE else sliding_window
+    options = AttentionOptions(scaling, dropout, window, plan.chunk, softcap)
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return attend(query, key, value, inputs.handle, options, s_aux)[None].contiguous(), None
+
+
+def _refuse_unknown_keywords(keywords: dict[str, object]) -> None:
+    for name, value in keywords.items():
+        if name not in _PASSED_THROUGH and value is not None and value is not False:
+            raise NotImplementedError(f"its attention takes `{name}`, which padless's does not")
+
+
+def _default_scale(module: _AttentionLayer, head_size: int) -> float:
+    """Return the scale of a layer that passes none. GPT-2 leaves its two settings to the attention function."""
+    scale = head_size**-0.5 if getattr(module, "scale_attn_weights", True) else 1.0
+    if getattr(module, "scale_attn_by_inverse_layer_idx", False):
+        scale /= module.layer_idx + 1
+    return scale
+
+
+def _tune_temperature(module: _AttentionLayer, query: Tensor, position_ids: Tensor) -> Tensor:
+    """Scale Llama 4's queries by their position in the sequence. The model itself would go by the index in the row."""
+    steps = torch.floor((position_ids.float() + 1) / module.floor_scale)
+    scales = torch.log1p(steps) * module.attn_scale + 1
+    return (query * scales[:, None, :, None]).to(query.dtype)
 
 
 transformers.AttentionInterface.register(ATTENTION_NAME, _attention)
 if HAS_MASK_INTERFACE:
-    transformers.AttentionMaskInterface.register(ATTENTION_NAME, _mask)
+    transformers.AttentionMaskInterface.register(ATTENTION_NAME, _plan_mask)

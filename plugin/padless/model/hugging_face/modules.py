@@ -1,4 +1,4 @@
-"""Telling the parts of a model by what they are, whatever its family."""
+"""Recognising the parts of a model by what they are, whatever its family."""
 
 import inspect
 import re
@@ -11,7 +11,7 @@ _MIXER_CLASS = re.compile(r"(Attention|Attn|Mixer|DeltaNet|Conv|RecurrentBlock|S
 
 
 def text_modules(module: nn.Module) -> Iterator[nn.Module]:
-    """Without the towers for images and sound, which text never reaches."""
+    """Yield the module and all within it, but for the towers for images and sound, which text never reaches."""
     yield module
     for name, child in module.named_children():
         if not _OTHER_MODALITY.search(name):
@@ -19,28 +19,38 @@ def text_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def freeze_other_modalities(model: nn.Module) -> None:
-    """They get no gradient from text, and DDP waits for every weight that wants one."""
-    reached = {id(weight) for module in text_modules(model) for weight in module.parameters(recurse=False)}
+    """Freeze the towers for images and sound. Text gives them no gradient, and DDP would wait for one."""
+    reached_by_text = {id(weight) for module in text_modules(model) for weight in module.parameters(recurse=False)}
     for weight in model.parameters():
-        if id(weight) not in reached:
+        if id(weight) not in reached_by_text:
             weight.requires_grad_(False)
 
 
 def uses_attention_interface(module: nn.Module) -> bool:
+    """Tell whether the module's `forward` looks its attention function up in transformers' registry."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
 def find_mixers(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that carry anything from token to token. The start-up check shows if one is missed."""
+    """Yield the mixers: the outermost modules that carry anything from token to token.
+
+    The start-up check shows if one is missed.
+    """
     for name, child in module.named_children():
         if _OTHER_MODALITY.search(name):
             continue
-        has_convolution = any(isinstance(each, nn.Conv1d) for each in child.children())
-        looks_like_one = has_convolution or _MIXER_CLASS.search(type(child).__name__)
-        if uses_attention_interface(child) or (
-            looks_like_one and not any(map(uses_attention_interface, child.modules()))
-        ):
+        if _is_mixer(child):
             yield child
         else:
             yield from find_mixers(child)
+
+
+def _is_mixer(module: nn.Module) -> bool:
+    if uses_attention_interface(module):
+        return True
+    has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
+    if not (has_convolution or _MIXER_CLASS.search(type(module).__name__)):
+        return False
+    # Where a module wraps attention that padless can replace, that attention is the mixer.
+    return not any(map(uses_attention_interface, module.modules()))

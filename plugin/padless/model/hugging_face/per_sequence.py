@@ -1,8 +1,8 @@
-"""Running a mixer with each sequence as a row of its own. That is exact for any causal one, whatever its state."""
+"""Running a mixer with each sequence as a row of its own. That is exact for any causal mixer, whatever its state."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,66 +13,96 @@ from padless.model.hugging_face.attention import MaskPlan
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch, check_gradients_can_flow, patched_attributes
 
+# A mixer returns its hidden states, alone or at the head of a tuple.
+_MixerOutput = Tensor | tuple[Tensor | None, ...]
+
+
+class _Buckets(NamedTuple):
+    """How the tokens of the flat row go into padded batches, and come back."""
+
+    token_indices: list[Tensor]  # For each bucket, the flat row's token at each `[row, position]`.
+    output_index: Tensor  # For each token of the flat row, its index among all buckets' outputs laid end to end.
+
 
 class PerSequence:
-    """Sequences go in groups, padded at their ends to one length. Each fills at least `least_fill` of its row."""
+    """Runs mixers on the sequences of one flat row, in buckets that are padded on the right to one length.
+
+    Args:
+        inputs: The flat row, in which nothing is shared.
+        own_attention: The patches that give the model its own attention back while a mixer runs.
+        least_fill: The least share of its padded row that a sequence fills. 0 makes one bucket, and 1 no padding.
+    """
 
     def __init__(self, inputs: FlatInputs, own_attention: Sequence[Patch], least_fill: float) -> None:
-        self._tree, self._device, self._wants_gradients = (
-            inputs.layout.tree,
-            inputs.input_ids.device,
-            inputs.wants_gradients,
-        )
-        self._own_attention, self._least_fill = own_attention, least_fill
-        self._masks: dict[tuple[MaskPlan, torch.Size], Any] = {}
+        self._tree = inputs.layout.tree
+        self._device = inputs.input_ids.device
+        self._wants_gradients = inputs.wants_gradients
+        self._own_attention = own_attention
+        self._least_fill = least_fill
+        self._masks: dict[tuple[MaskPlan, torch.Size], object] = {}
 
     @cached_property
-    def _indices(self) -> tuple[list[Tensor], Tensor]:
-        """For each group, the token in each place of its rows; and for each token, its place among all of those."""
+    def _buckets(self) -> _Buckets:
         lengths, starts = self._tree.lengths, self._tree.branch_bounds[:-1]
-        waiting, groups = np.argsort(-lengths, kind="stable"), []
-        places, used = np.empty(self._tree.size, np.int64), 0
-        while len(waiting):
-            width = lengths[waiting[0]]
-            own, waiting = np.split(waiting, [np.count_nonzero(lengths[waiting] >= self._least_fill * width)])
-            tokens = starts[own, None] + np.minimum(np.arange(width), lengths[own, None] - 1)
-            is_real = np.arange(width) < lengths[own, None]
-            places[tokens[is_real]] = used + np.flatnonzero(is_real)
-            groups.append(to_device(tokens, self._device))
-            used += tokens.size
-        return groups, to_device(places, self._device)
+        remaining = np.argsort(-lengths, kind="stable")
+        token_indices = []
+        output_index = np.empty(self._tree.size, np.int64)
+        output_count = 0
+        while len(remaining):
+            width = lengths[remaining[0]]
+            row_count = np.count_nonzero(lengths[remaining] >= self._least_fill * width)
+            sequences, remaining = remaining[:row_count], remaining[row_count:]
+            # A row is padded with copies of its last token.
+            token_index = starts[sequences, None] + np.minimum(np.arange(width), lengths[sequences, None] - 1)
+            is_real = np.arange(width) < lengths[sequences, None]
+            output_index[token_index[is_real]] = output_count + np.flatnonzero(is_real)
+            token_indices.append(to_device(token_index, self._device))
+            output_count += token_index.size
+        return _Buckets(token_indices, to_device(output_index, self._device))
 
     @torch.compiler.disable
-    def run(self, own_forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def run(self, original_forward: Callable[..., _MixerOutput], *args: object, **kwargs: object) -> _MixerOutput:
+        """Stand in for a mixer's `forward`: call it on each bucket, and return its output as one flat row."""
         check_gradients_can_flow(self._wants_gradients)
-        groups, places = self._indices
+        buckets = self._buckets
         outputs = []
         with patched_attributes(*self._own_attention):
-            for index in groups:
-                named = {name: self._as_rows(each, index) for name, each in keywords.items()}
-                outputs.append(own_forward(*self._as_rows(arguments, index), **named))
-        is_tuple = isinstance(outputs[0], tuple)
-        joined = torch.cat([(each[0] if is_tuple else each).flatten(0, 1) for each in outputs])[places][None]
+            for token_index in buckets.token_indices:
+                bucket_kwargs = {name: self._as_rows(value, token_index) for name, value in kwargs.items()}
+                bucket_args = [self._as_rows(value, token_index) for value in args]
+                outputs.append(original_forward(*bucket_args, **bucket_kwargs))
+        padded = torch.cat([_hidden_states(output).flatten(0, 1) for output in outputs])
+        hidden_states = padded[buckets.output_index][None]
+        if not isinstance(outputs[0], tuple):
+            return hidden_states
         # Beside the hidden states come weights, caches and the like, of which only a bias is needed.
-        return (
-            (joined, *(each if getattr(each, "ndim", 0) == 1 else None for each in outputs[0][1:]))
-            if is_tuple
-            else joined
-        )
+        extras = [extra if getattr(extra, "ndim", 0) == 1 else None for extra in outputs[0][1:]]
+        return hidden_states, *extras
 
-    def _as_rows(self, value: Any, index: Tensor) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(self._as_rows(each, index) for each in value)
+    def _as_rows(self, value: object, token_index: Tensor) -> object:
+        """Turn one argument of a mixer from the flat row's into a bucket's."""
+        if type(value) is tuple or type(value) is list:
+            return type(value)(self._as_rows(item, token_index) for item in value)
         if isinstance(value, MaskPlan) and value.build:
-            if (value, index.shape) not in self._masks:
-                self._masks[value, index.shape] = value.build(*index.shape)
-            return self._masks[value, index.shape]
+            key = value, token_index.shape
+            if key not in self._masks:
+                self._masks[key] = value.build(*token_index.shape)
+            return self._masks[key]
         if not isinstance(value, Tensor):
             return value
-        if value.shape[:2] == (1, self._tree.size):
-            return value[0, index]
-        if value.shape[1:3] == (1, self._tree.size) and not value.is_floating_point():  # Positions along several axes.
-            return value[:, 0, index]
-        if value.shape == (self._tree.size,) and not value.is_floating_point():  # `cache_position`.
-            return value[: index.shape[1]]
+        token_count = self._tree.size
+        if value.shape[:2] == (1, token_count):
+            return value[0, token_index]
+        if value.is_floating_point():
+            return value
+        if value.shape[1:3] == (1, token_count):  # These are positions along several axes.
+            return value[:, 0, token_index]
+        if value.shape == (token_count,):  # This is `cache_position`.
+            return value[: token_index.shape[1]]
         return value
+
+
+def _hidden_states(output: _MixerOutput) -> Tensor:
+    hidden_states = output[0] if isinstance(output, tuple) else output
+    assert hidden_states is not None
+    return hidden_states

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,46 +13,64 @@ from torch.utils._pytree import tree_map
 from padless.batching.tree import Tree
 from padless.model.device import to_device
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
-def length_of_usual_frequencies(config: Any) -> int | None:
-    """The longest sequence that has them, or None if all do."""
+_Embedding = Tensor | tuple[Tensor, ...]  # Most models give cosines and sines, and some give one complex tensor.
+
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+def length_of_usual_frequencies(config: "PretrainedConfig") -> int | None:
+    """Return the length up to which the rotary frequencies stay the same, or None if they never change."""
     settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    settings_by_layer_type = [value for value in settings.values() if isinstance(value, dict)]
     limits = []
-    for own in [settings, *(each for each in settings.values() if isinstance(each, dict))]:
-        kind = str(own.get("rope_type") or own.get("type"))
-        if "dynamic" in kind:
+    for rope in [settings, *settings_by_layer_type]:
+        rope_type = str(rope.get("rope_type") or rope.get("type"))
+        if "dynamic" in rope_type:
             limits.append(config.max_position_embeddings)
-        elif kind in ("longrope", "su"):
-            name = "original_max_position_embeddings"
-            limits += filter(None, (own.get(name), getattr(config, name, None), config.max_position_embeddings))
+        elif rope_type in ("longrope", "su"):
+            lengths = rope.get(_ORIGINAL_LENGTH), getattr(config, _ORIGINAL_LENGTH, None)
+            limits += [length for length in (*lengths, config.max_position_embeddings) if length]
     return min(limits, default=None)
 
 
 def is_rotary_embedding(module: nn.Module) -> bool:
+    """Tell whether the module is one of transformers' that turn positions into rotary embeddings."""
     return hasattr(module, "rope_type") and "position_ids" in inspect.signature(module.forward).parameters
 
 
 @torch.compiler.disable
 def embed_by_length(
-    own_forward: Callable[..., Any],
+    original_forward: Callable[..., _Embedding],
     tree: Tree,
     limit: int,
     hidden: Tensor,
     position_ids: Tensor,
-    *rest: Any,
-    **named: Any,
-) -> Any:
-    """The embedding goes by the highest position that it is shown, so it is shown one length at a time."""
-    kinds = np.repeat(np.where(tree.lengths > limit, tree.lengths, 0), np.diff(tree.branch_bounds))
-    result = None
-    for kind in np.unique(kinds).tolist():
-        is_own = to_device(kinds == kind, position_ids.device)
-        own_forward(hidden, 0 * position_ids, *rest, **named)  # Dynamic RoPE keeps a length until it sees a short one.
-        found = own_forward(hidden, position_ids * is_own, *rest, **named)
-        result = tree_map(
-            lambda new, old, is_own=is_own: torch.where(is_own[:, None], new, old),
-            found,
-            found if result is None else result,
-        )
-    own_forward(hidden, 0 * position_ids, *rest, **named)
-    return result
+    *args: object,
+    **kwargs: object,
+) -> _Embedding | None:
+    """Stand in for a rotary embedding's `forward`, and give each sequence the frequencies that it would get alone.
+
+    The module goes by the highest position that it is shown, so it is shown one length at a time. All sequences of up
+    to `limit` tokens have the same frequencies, and are shown together.
+    """
+
+    def embed(positions: Tensor) -> _Embedding:
+        return original_forward(hidden, positions, *args, **kwargs)
+
+    def reset_frequencies() -> None:
+        embed(0 * position_ids)  # Dynamic RoPE keeps a length until it sees a short one.
+
+    long_lengths = np.where(tree.lengths > limit, tree.lengths, 0)
+    length_of_token = np.repeat(long_lengths, np.diff(tree.branch_bounds))
+    merged = None
+    for length in np.unique(length_of_token).tolist():
+        has_length = to_device(length_of_token == length, position_ids.device)
+        reset_frequencies()
+        embedding = embed(position_ids * has_length)
+        so_far = embedding if merged is None else merged
+        merged = tree_map(partial(torch.where, has_length[:, None]), embedding, so_far)
+    reset_frequencies()
+    return merged
