@@ -1,27 +1,31 @@
 """Rows to prompts and references, by the readers and templates of training."""
 
 import copy
-from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from padless.config.evaluation import SetConfig
 from padless.data.examples.chats.reading import CHAT_FIELDS
-from padless.data.examples.chats.turns import Conversation
+from padless.data.examples.chats.turns import Conversation, Json, reply_indices
 from padless.data.examples.chats.writer import MarkedText
 from padless.data.examples.encoded import RowLog
-from padless.data.examples.finetuning import Draft, FinetuningEncoder, shorten_field
-from padless.data.examples.schemas import Pair
+from padless.data.examples.finetuning import FinetuningEncoder
+from padless.data.examples.prompted import shorten_field
+from padless.data.examples.schemas import Content, PromptResponse
 from padless.data.examples.tokenizer import Tokenizer, check_text
 from padless.data.sources.locate import locate
-from padless.data.sources.rows import Fields
+from padless.data.sources.rows import Fields, Input
 from padless.data.sources.streams import StreamRows
 from padless.util.errors import BadRow, PadlessError, warn_once
 from padless.util.templates import as_written, field_of
 
-_CONTENT_FIELDS = (*CHAT_FIELDS, "prompt", "response", "completion")
+_PROMPT_FIELDS = (*CHAT_FIELDS, "prompt")
+_CONTENT_FIELDS = (*_PROMPT_FIELDS, "response", "completion")
 
 
 class Question(NamedTuple):
+    """One row of an evaluation set: a prompt for the model, and the answers that count as right."""
+
     prompt: str
     prompt_tokens: list[int]
     response_tokens: list[int]  # For `loss`: the first reference as training would have it.
@@ -29,13 +33,19 @@ class Question(NamedTuple):
     is_truncated: bool = False
     file: str = ""
     row: int = 0
-    metadata: Fields | None = None
+    metadata: Fields | None = None  # The row's other fields.
 
 
 class QuestionReader:
+    """Reads the questions of one evaluation set.
+
+    A prompt is shortened to leave room for `max_new_tokens`, or without that for the response itself.
+    """
+
     def __init__(self, config: SetConfig, tokenizer: Tokenizer, max_new_tokens: int | None) -> None:
-        """Without `max_new_tokens`, room is left for the response itself."""
-        self._config, self._tokenizer, self._max_new_tokens = config, tokenizer, max_new_tokens
+        self._config = config
+        self._tokenizer = tokenizer
+        self._max_new_tokens = max_new_tokens
         self._encoder = FinetuningEncoder(config.model_copy(update={"target_prompts": "none"}), tokenizer)
         if max_new_tokens and config.decoder_only_format and config.max_seq_len - max_new_tokens < 2:
             raise PadlessError(
@@ -44,23 +54,12 @@ class QuestionReader:
             )
 
     def read(self) -> list[Question]:
-        config, row_log, questions = self._config, RowLog(), []
-        inputs = (
-            StreamRows(config.stream_keys().values(), config.cache).inputs
-            if config.is_streamed
-            else locate(config.location)
-        )
+        """Returns a question for each row, in the files' order. Raises `PadlessError` if there is none."""
+        config, row_log = self._config, RowLog()
+        inputs = self._inputs()
+        questions = []
         for file, source in enumerate(inputs):
-            for row, fields in (row for block in source.blocks() for row in block.rows()):
-                try:
-                    if isinstance(fields, BadRow):
-                        raise fields
-                    if (selected := self._encoder.selected(copy.deepcopy(fields), row_log)) is None:
-                        continue
-                    question = self._fitted(selected)
-                    questions.append(question._replace(file=source.name, row=row, metadata=self._metadata(fields)))
-                except BadRow as fault:
-                    self._encoder.refuse(fault, row, file, source.name, row_log)
+            questions += self._read_input(source, file, row_log)
         if row_log.notes:
             first = row_log.notes[0]
             warn_once(
@@ -70,102 +69,147 @@ class QuestionReader:
             raise PadlessError(f"There are no rows to evaluate in {inputs[0].name}.")
         return questions
 
+    def _inputs(self) -> Sequence[Input]:
+        config = self._config
+        if config.is_streamed:
+            return StreamRows(config.stream_keys().values(), config.cache).inputs
+        return locate(config.location)
+
+    def _read_input(self, source: Input, file: int, row_log: RowLog) -> list[Question]:
+        questions = []
+        for block in source.blocks():
+            for row, fields in block.rows():
+                try:
+                    question = self._read_row(fields, row_log)
+                except BadRow as fault:
+                    self._encoder.refuse(fault, row, file, source.name, row_log)
+                    continue
+                if question is not None:
+                    questions.append(question._replace(file=source.name, row=row))
+        return questions
+
+    def _read_row(self, fields: Fields | BadRow, row_log: RowLog) -> Question | None:
+        if isinstance(fields, BadRow):
+            raise fields
+        selected = self._encoder.selected(copy.deepcopy(fields), row_log)  # Preprocessing may change its row.
+        if selected is None:
+            return None
+        return self._fitted_question(selected)._replace(metadata=self._metadata(fields))
+
     def _metadata(self, fields: Fields) -> Fields:
-        config, key_for = self._config, getattr(fields, "key_for", str)
+        """Returns the row without the fields that its prompt and references came from."""
+        config = self._config
         if config.group_by:
-            field_of(fields, config.group_by)
+            field_of(fields, config.group_by)  # It must be there.
         used = [config.reference_field] if config.reference_field else []
         if not config.prompt_template:
-            used += _CONTENT_FIELDS[: len(CHAT_FIELDS) + 1 if config.reference_field else None]
+            used += _PROMPT_FIELDS if config.reference_field else _CONTENT_FIELDS
+        key_for = getattr(fields, "key_for", str)  # A table's column may be spelt otherwise than it is asked for.
         left_out = {key_for(name) for name in used if name != config.group_by}
         return type(fields)({name: value for name, value in fields.items() if name not in left_out})
 
-    def _fitted(self, fields: Fields) -> Question:
-        config, whole = self._config, self._question(fields)
-        kept_free = self._max_new_tokens or min(len(whole.response_tokens), config.max_seq_len // 2)
-        room = config.max_seq_len - (kept_free if config.decoder_only_format else 0)
-        if self._max_new_tokens is None and len(whole.prompt_tokens) + len(whole.response_tokens) <= config.max_seq_len:
-            return whole
+    def _prompt_room(self, question: Question) -> int:
+        """Returns how many tokens the prompt may have."""
+        limit = self._config.max_seq_len
+        if not self._config.decoder_only_format:
+            return limit
+        return limit - (self._max_new_tokens or min(len(question.response_tokens), limit // 2))
+
+    def _fitted_question(self, fields: Fields) -> Question:
+        config = self._config
+        whole = self._question(fields)
+        room = self._prompt_room(whole)
         if len(whole.prompt_tokens) <= room:
             return whole
+        if self._max_new_tokens is None and len(whole.prompt_tokens) + len(whole.response_tokens) <= config.max_seq_len:
+            return whole
+
+        def fits(shorter: Fields) -> bool:
+            return len(self._question(shorter).prompt_tokens) <= room
+
         question = whole
         if config.truncate_field:
-            shorter = shorten_field(
-                fields, config.truncate_field, lambda f: len(self._question(f).prompt_tokens) <= room
-            )
-            question = self._question(shorter)._replace(references=whole.references)
-        if len(tokens := question.prompt_tokens) > room:
-            if config.overlong == "error":
-                raise BadRow(f"The prompt has {len(tokens)} tokens, and there is room for {room}. Raise `max_seq_len`.")
-            # Training would drop the row, but every row gets a score. The end of a prompt is what asks for the answer.
-            head = tokens[: tokens[0] == self._tokenizer.bos]
-            tail = tokens[len(tokens) - room + len(head) :]
-            text = self._tokenizer.original.decode(tail, clean_up_tokenization_spaces=False)
-            question = question._replace(prompt=text, prompt_tokens=head + tail)
-        return question._replace(is_truncated=True)
+            question = self._question(shorten_field(fields, config.truncate_field, fits))
+        if len(question.prompt_tokens) > room:
+            question = self._with_end_of_prompt(question, room)
+        return question._replace(references=whole.references, is_truncated=True)
+
+    def _with_end_of_prompt(self, question: Question, room: int) -> Question:
+        tokens = question.prompt_tokens
+        if self._config.overlong == "error":
+            raise BadRow(f"The prompt has {len(tokens)} tokens, and there is room for {room}. Raise `max_seq_len`.")
+        # Training would drop the row, but every row gets a score. The end of a prompt is what asks for the answer.
+        bos = tokens[:1] if tokens[0] == self._tokenizer.bos else []
+        tail = tokens[len(tokens) - room + len(bos) :]
+        text = self._tokenizer.original.decode(tail, clean_up_tokenization_spaces=False)
+        return question._replace(prompt=text, prompt_tokens=bos + tail)
 
     def _question(self, fields: Fields) -> Question:
         name = self._config.reference_field
-        references = _references(field_of(fields, name), name) if name else None
-        content = self._encoder.schemas.read(fields) if references is None else self._with_reference(fields, references)
-        if isinstance(content, Pair):
-            question = self._from_pair(content)
+        if not name:
+            return self._from_content(self._encoder.schemas.read(fields))
+        references = _read_references(field_of(fields, name), name)
+        first_reference = next((reference for reference in references if reference.strip()), "")
+        return self._from_content(self._with_response(fields, first_reference))._replace(references=references)
+
+    def _with_response(self, fields: Fields, response: str) -> Content:
+        """Reads a row as if this were its response, so that it is written as training would write it."""
+        schemas = self._encoder.schemas
+        if schemas.prompt_template or isinstance(fields.get("prompt"), str):
+            if template := schemas.response_template:
+                response = template.fill({template.fields[0]: response} if len(template.fields) == 1 else fields)
+            return PromptResponse(schemas.prompt_of(fields), check_text(response))
+        chat_field = next((name for name in _CONTENT_FIELDS if isinstance(fields.get(name), list)), None)
+        if chat_field is None:
+            return schemas.read(fields if "output" in fields else {**fields, "output": response})
+        reply = {"role": "assistant", "content": response or "?"}
+        chat = schemas.read({**fields, "messages": [*fields[chat_field], reply]})
+        assert isinstance(chat, Conversation)
+        if len(chat.turns) > 1 and chat.turns[-2].is_reply:  # The reference takes the place of the row's last reply.
+            del chat.turns[-2]
+        return chat
+
+    def _from_content(self, content: Content) -> Question:
+        if isinstance(content, PromptResponse):
+            question = self._from_prompt_response(content)
         elif isinstance(content, Conversation):
             question = self._from_chat(content)
         else:
             raise BadRow("The row holds tokens, and a reference must be the original text. Evaluate on the raw rows.")
         if not question.prompt_tokens:
             raise BadRow("The prompt is empty, so there is nothing to answer. Give it text.")
-        return question if references is None else question._replace(references=references)
+        return question
 
-    def _with_reference(self, fields: Fields, references: list[str]) -> Any:
-        schemas, first = self._encoder.schemas, next((each for each in references if each.strip()), "")
-        if schemas.prompt or isinstance(fields.get("prompt"), str):
-            template = schemas.response
-            if template and len(template.fields) == 1:
-                first = template.fill({template.fields[0]: first})
-            elif template:
-                first = template.fill(fields)
-            return Pair(schemas.prompt_of(fields), check_text(first))
-        reply = {"role": "assistant", "content": first or "?"}
-        chat = next((key for key in _CONTENT_FIELDS if isinstance(fields.get(key), list)), None)
-        if chat is None:
-            return schemas.read(fields if "output" in fields else {**fields, "output": first})
-        conversation = schemas.read({**fields, "messages": [*fields[chat], reply]})
-        assert isinstance(conversation, Conversation)
-        if len(conversation.turns) > 1 and conversation.turns[-2].is_reply:
-            del conversation.turns[-2]
-        return conversation
-
-    def _from_pair(self, pair: Pair) -> Question:
-        prompt = self._tokenizer.encode([pair.prompt])[0]
-        return Question(
-            pair.prompt,
-            prompt,
-            self._encoder.tokenise([self._encoder.render(pair)])[0][0].tokens[len(prompt) :],
-            [pair.response],
-        )
+    def _from_prompt_response(self, content: PromptResponse) -> Question:
+        prompt_tokens = self._tokenizer.encode([content.prompt])[0]
+        (sequence,) = self._encoder.builder.tokenise([content])[0]
+        return Question(content.prompt, prompt_tokens, sequence.tokens[len(prompt_tokens) :], [content.response])
 
     def _from_chat(self, chat: Conversation) -> Question:
-        turns = chat.turns[: max(place for place, turn in enumerate(chat.turns) if turn.is_reply) + 1]
-        reply = self._encoder.writer(chat).last_reply(chat._replace(turns=turns))
-        text = check_text("".join(reply))
-        ((example,),) = self._encoder.tokenise(
-            [Draft([MarkedText(text, [(len(reply.context), len(text))], [1.0])], Counter())]
-        )
-        response, reference = example.tokens[example.targets[0][0] :], turns[-1].text
+        """Asks for the chat's last reply."""
+        builder = self._encoder.builder
+        turns = chat.turns[: reply_indices(chat.turns)[-1] + 1]
+        reply = builder.writer(chat).last_reply(chat._replace(turns=turns))
+        text = check_text(reply.with_context)
+        marked = MarkedText(text, [(len(reply.context), len(text))], [1.0])
+        (sequence,) = builder.tokenise([[marked]])[0]
+        response_tokens = sequence.tokens[sequence.targets[0][0] :]
+        reference = turns[-1].text
         if turns[-1].calls:  # A call is text only as the template writes it.
-            reference = (reply.text + reply.added_stop).removesuffix(self._tokenizer.original.decode(response[-1:]))
-        return Question(reply.context, self._tokenizer.encode([reply.context], special=False)[0], response, [reference])
+            stop = self._tokenizer.original.decode(response_tokens[-1:])
+            reference = (reply.text + reply.added_stop).removesuffix(stop)
+        prompt_tokens = self._tokenizer.encode([reply.context], special=False)[0]
+        return Question(reply.context, prompt_tokens, response_tokens, [reference])
 
 
-def _references(value: Any, name: str) -> list[str]:
-    if isinstance(value, dict) and "text" in value:  # SQuAD's schema.
-        value = value["text"]
-    values = [
-        each["text"] if isinstance(each, dict) and "text" in each else each
-        for each in (value if isinstance(value, list) else [value])
-    ]
-    if any(isinstance(each, list | dict) for each in values):
+def _read_references(value: Json, name: str) -> list[str]:
+    value = _unwrap_text(value)
+    references = [_unwrap_text(entry) for entry in value] if isinstance(value, list) else [_unwrap_text(value)]
+    if any(isinstance(reference, list | dict) for reference in references):
         raise BadRow(f"The field `{name}` must hold a text, or a list of texts.")
-    return [as_written(each, name) for each in values]
+    return [as_written(reference, name) for reference in references]
+
+
+def _unwrap_text(value: Json) -> Json:
+    """Returns what an object holds under `text`, as in SQuAD's schema, or else the value itself."""
+    return value["text"] if isinstance(value, dict) and "text" in value else value

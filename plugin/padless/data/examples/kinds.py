@@ -9,6 +9,7 @@ from padless.data.examples.tokenizer import Tokenizer
 
 
 def encoder_for(config: DatasetConfig, tokenizer: Tokenizer) -> Encoder:
+    """Returns the encoder for the kind of data set that these settings describe."""
     if isinstance(config, PreferenceConfig):
         return PreferenceEncoder(config, tokenizer)
     if isinstance(config, FinetuningConfig):

@@ -1,15 +1,21 @@
 """Telling the two answers of a preference row, and their prompt, from its fields."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from padless.config.dataset import PreferenceConfig
-from padless.data.examples.chats.reading import CHAT_FIELDS, decoded, is_reply, read_conversation
-from padless.data.examples.chats.turns import Conversation
-from padless.data.examples.schemas import Content, Labelled, Pair, SchemaReader
+from padless.data.examples.branches import common_length
+from padless.data.examples.chats.reading import is_reply, read_conversation, read_message_list
+from padless.data.examples.chats.turns import Conversation, Json, JsonObject, reply_indices
+from padless.data.examples.schemas import (
+    Content,
+    LabelledTokens,
+    PromptResponse,
+    SchemaReader,
+    chat_field_of,
+    describe_fields,
+)
 from padless.data.examples.tokenizer import Tokenizer, check_text
 from padless.data.sources.rows import Fields
 from padless.util.errors import BadRow, UnknownSchema
@@ -20,131 +26,160 @@ _OPENAI_SIDES = ("preferred_output", "non_preferred_output")
 _OTHER_PROMPTS = ("question", "query", "input", "context", "problem")
 _NAME_THEM = "Name its fields in `prompt_template`, `chosen_template` and `rejected_template`."
 
+_Prompt = str | list[Json] | None  # Text, messages, or none where each answer holds the prompt.
+
 
 class Answers(NamedTuple):
-    """Each with the prompt, as a fine-tuning row would give it."""
+    """The two answers of a row. Each comes with the prompt, as a fine-tuning row would give it."""
 
     chosen: Content
     rejected: Content
 
 
-class PairReader(SchemaReader):
+class PairReader:
+    """Reads a preference row in any schema that padless knows, or through the user's templates."""
+
     def __init__(self, config: PreferenceConfig, tokenizer: Tokenizer, *, has_chat_template: bool) -> None:
-        super().__init__(config, tokenizer, has_chat_template=has_chat_template)
-        keys = (f"{side}_template" for side in _SIDES)
-        self._templates = [Template(text, key) if (text := getattr(config, key)) else None for key in keys]
+        self._tokenizer = tokenizer
+        self._schemas = SchemaReader(config, tokenizer, has_chat_template=has_chat_template)
+        self._templates = (
+            Template(config.chosen_template, "chosen_template") if config.chosen_template else None,
+            Template(config.rejected_template, "rejected_template") if config.rejected_template else None,
+        )
 
-    def read(self, fields: Fields) -> Any:
-        names = _OPENAI_SIDES if fields.get(_OPENAI_SIDES[0]) is not None else _SIDES
-        if names == _OPENAI_SIDES and isinstance(fields.get("input"), dict):
-            fields = {**fields, **fields["input"]}
+    def read(self, fields: Fields) -> Answers:
+        """Returns the answers of a row. Raises `BadRow` if it has none, or they cannot be told from the prompt."""
+        names = _SIDES
+        if fields.get(_OPENAI_SIDES[0]) is not None:
+            names = _OPENAI_SIDES
+            if isinstance(fields.get("input"), dict):
+                fields = {**fields, **fields["input"]}
         if not any(self._templates) and not any(name in fields for name in names):
-            shown = ", ".join(f"`{name}`" for name in list(fields)[:12]) or "no fields"
-            raise UnknownSchema(f"The row has {shown}, but no `chosen` and `rejected`. {_NAME_THEM}")
-        answers = [self._answer(fields, *each) for each in zip(names, self._templates, strict=True)]
-        if any(map(_is_tokens, answers)):
+            raise UnknownSchema(f"The row has {describe_fields(fields)}, but no `chosen` and `rejected`. {_NAME_THEM}")
+        chosen = _read_answer(fields, names[0], self._templates[0])
+        rejected = _read_answer(fields, names[1], self._templates[1])
+        if _is_tokens(chosen) or _is_tokens(rejected):
             return self._from_tokens(fields, names)
-        prompt = self._prompt(fields)
-        if all(isinstance(each, str) for each in answers):
+        prompt = self._read_prompt(fields)
+        if isinstance(chosen, str) and isinstance(rejected, str):
             if isinstance(prompt, str):
-                return Answers(*(Pair(prompt, each) for each in answers))
+                return Answers(PromptResponse(prompt, chosen), PromptResponse(prompt, rejected))
             if prompt is None:
-                return self._from_whole_texts(fields, answers)
-        return Answers(*_chats(fields, prompt, answers, names))
+                return self._from_whole_texts(fields, [chosen, rejected])
+        return _from_messages(fields, prompt, [_answer_messages(chosen), _answer_messages(rejected)], names)
 
-    def unread_fields(self, fields: Fields, content: Any) -> Iterator[str]:
-        return iter(()) if any(self._templates) else super().unread_fields(fields, content.chosen)
+    def unread_fields(self, fields: Fields, answers: Answers) -> list[str]:
+        """Returns the fields that look as if they were meant to change what is trained, and do not."""
+        if any(self._templates):  # The user has named the fields that matter.
+            return []
+        return self._schemas.unread_fields(fields, answers.chosen)
 
-    def _answer(self, fields: Fields, name: str, template: Template | None) -> Any:
-        if template:
-            return check_text(template.fill(fields))
-        value = fields.get(name)
-        return value if isinstance(value, list | dict | bytes | np.ndarray) else check_text(text_of(fields, name))
-
-    def _prompt(self, fields: Fields) -> str | list[Any] | None:
-        """Text, or messages."""
-        if self.prompt:
-            return self.prompt_of(fields)
+    def _read_prompt(self, fields: Fields) -> _Prompt:
+        if self._schemas.prompt_template:
+            return self._schemas.prompt_of(fields)
         if isinstance(fields.get("prompt"), list):
             return fields["prompt"]
-        for name in (name for name in CHAT_FIELDS if fields.get(name) not in (None, "")):
-            if not isinstance(messages := decoded(fields[name], f"The field `{name}`"), list):
-                raise BadRow(f"The field `{name}` must be a list of messages.")
-            return messages
-        if fields.get("prompt") is None and fields.get("instruction") is not None:
-            alpaca = self._alpaca({**fields, "output": "."})
-            return alpaca.prompt if isinstance(alpaca, Pair) else _messages_of(alpaca)[:-1]
-        return None if fields.get("prompt") is None else self.prompt_of(fields)
+        if chat_field := chat_field_of(fields):
+            return read_message_list(fields[chat_field], chat_field)
+        if fields.get("prompt") is not None:
+            return self._schemas.prompt_of(fields)
+        if fields.get("instruction") is None:
+            return None
+        alpaca = self._schemas.read_alpaca({**fields, "output": "."})
+        if isinstance(alpaca, PromptResponse):
+            return alpaca.prompt
+        return [{"role": turn.role, "content": turn.text} for turn in alpaca.turns[:-1]]
 
     def _from_tokens(self, fields: Fields, names: tuple[str, str]) -> Answers:
-        """As compose-rl stores them. No EOS is added."""
-        sides = [self._ids(fields, name).tolist() for name in names]
+        """Reads token ids, as compose-rl stores them. No EOS is added."""
+        chosen, rejected = (self._schemas.token_ids(fields, name).tolist() for name in names)
         if fields.get("prompt") is None:
-            return _after_common_beginning(sides)
-        prompt = self._ids(fields, "prompt").tolist()
-        return Answers(*(_trained_from(len(prompt), prompt + each) for each in sides))
+            return _after_common_beginning(chosen, rejected)
+        prompt = self._schemas.token_ids(fields, "prompt").tolist()
+        return Answers(_trained_from(len(prompt), prompt + chosen), _trained_from(len(prompt), prompt + rejected))
 
     def _from_whole_texts(self, fields: Fields, texts: list[str]) -> Answers:
-        for name in (name for name in _OTHER_PROMPTS if isinstance(fields.get(name), str)):
-            if not all(fields[name].strip() in text for text in texts):
+        """Reads two texts that each begin with the prompt."""
+        for name in _OTHER_PROMPTS:
+            value = fields.get(name)
+            if isinstance(value, str) and not all(value.strip() in text for text in texts):
                 raise BadRow(f"The row has `{name}`, but no `prompt`. {_NAME_THEM}")
         if all(texts) and texts[0][0] != texts[1][0]:
             raise BadRow(f"The row has no `prompt`, and `chosen` and `rejected` have no common beginning. {_NAME_THEM}")
         eos = self._tokenizer.eos
-        sides = [
-            each if eos is None or each[-1:] == [eos] or not text else [*each, eos]
-            for text, each in zip(texts, self._tokenizer.encode(texts), strict=True)
-        ]
-        return _after_common_beginning(sides)
+        sides = self._tokenizer.encode(texts)
+        for text, tokens in zip(texts, sides, strict=True):
+            if text and eos is not None and tokens[-1:] != [eos]:
+                tokens.append(eos)
+        return _after_common_beginning(*sides)
 
 
-def common_length(a: list[Any], b: list[Any]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda both: both[0] == both[1], zip(a, b, strict=False)))
+def _read_answer(fields: Fields, name: str, template: Template | None) -> Json:
+    """Returns an answer as the row has it: text, a message, messages or token ids."""
+    if template:
+        return check_text(template.fill(fields))
+    value = fields.get(name)
+    if isinstance(value, list | dict | bytes | np.ndarray):
+        return value
+    return check_text(text_of(fields, name))
 
 
-def _is_tokens(value: Any) -> bool:
-    return isinstance(value, bytes | np.ndarray) or (isinstance(value, list) and type(next(iter(value), "")) is int)
+def _is_tokens(answer: object) -> bool:
+    if isinstance(answer, list):
+        return bool(answer) and type(answer[0]) is int
+    return isinstance(answer, bytes | np.ndarray)
 
 
-def _trained_from(start: int, tokens: list[int]) -> Labelled:
-    return Labelled(tokens, np.arange(len(tokens)) >= start)
+def _trained_from(start: int, tokens: list[int]) -> LabelledTokens:
+    return LabelledTokens(tokens, np.arange(len(tokens)) >= start)
 
 
-def _after_common_beginning(sides: list[list[int]]) -> Answers:
-    """Equal answers keep their last token, so that they are reported as equal, not as empty."""
-    common = common_length(*sides) - (sides[0] == sides[1])
-    return Answers(*(_trained_from(common, each) for each in sides))
+def _after_common_beginning(chosen: list[int], rejected: list[int]) -> Answers:
+    """Takes what two sequences have in common as their prompt."""
+    prompt_length = common_length(chosen, rejected)
+    if chosen == rejected:  # They keep their last token, so that they are reported as equal, not as empty.
+        prompt_length -= 1
+    return Answers(_trained_from(prompt_length, chosen), _trained_from(prompt_length, rejected))
 
 
-def _messages_of(chat: Conversation) -> list[dict[str, str]]:
-    return [{"role": turn.role, "content": turn.text} for turn in chat.turns]
+def _answer_messages(answer: str | JsonObject | list[Json]) -> list[Json]:
+    if isinstance(answer, str) or not answer:
+        return [{"role": "assistant", "content": answer or ""}]
+    return [answer] if isinstance(answer, dict) else answer
 
 
-def _chats(fields: Fields, prompt: Any, answers: list[Any], names: tuple[str, str]) -> list[Conversation]:
-    sides = [
-        [{"role": "assistant", "content": each or ""}] if isinstance(each, str) or not each else each
-        for each in answers
-    ]
-    sides = [[each] if isinstance(each, dict) else each for each in sides]
+def _from_messages(fields: Fields, prompt: _Prompt, sides: list[list[Json]], names: tuple[str, str]) -> Answers:
     if isinstance(prompt, list) and prompt:
-        is_whole = all(each[0] == prompt[0] for each in sides)
+        do_sides_hold_prompt = all(messages[0] == prompt[0] for messages in sides)
     else:
-        is_whole = not any(is_reply(each[0]) for each in sides)
-    if not (is_whole or prompt):
-        raise BadRow("The row has answers, but no `prompt`. Add it, or give each answer the messages before it.")
-    given = [] if is_whole else [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    context = [{**each, "weight": 0} if is_reply(each) else each for each in given]
-    chats = [read_conversation(context + side, fields, name) for side, name in zip(sides, names, strict=True)]
-    if is_whole:
-        lasts = (max(place for place, turn in enumerate(chat.turns) if turn.is_reply) for chat in chats)
-        common = min(common_length(chats[0].turns, chats[1].turns), *lasts)
-        if not all(chat.turns[common].is_reply for chat in chats):
-            raise BadRow(
-                f"`{names[0]}` and `{names[1]}` first differ in message {common + 1}, which is not the assistant's. "
-                "Give both the same prompt."
-            )
-        for turn in (turn for chat in chats for turn in chat.turns[:common]):
-            turn.weight = 0
-    if any(turn.weight not in (0, 1) for chat in chats for turn in chat.turns):
+        do_sides_hold_prompt = not any(is_reply(messages[0]) for messages in sides)
+    context = [] if do_sides_hold_prompt else _context_messages(prompt)
+    chosen = read_conversation(context + sides[0], fields, names[0])
+    rejected = read_conversation(context + sides[1], fields, names[1])
+    if do_sides_hold_prompt:
+        _untrain_shared_turns(chosen, rejected, names)
+    if any(turn.weight not in (0, 1) for turn in chosen.turns + rejected.turns):
         raise BadRow("A turn of an answer has a weight other than 0 and 1. Weigh the whole pair, with `weight_field`.")
-    return chats
+    return Answers(chosen, rejected)
+
+
+def _context_messages(prompt: _Prompt) -> list[Json]:
+    """Returns the prompt as messages, none of which is trained."""
+    if not prompt:
+        raise BadRow("The row has answers, but no `prompt`. Add it, or give each answer the messages before it.")
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    return [{**message, "weight": 0} if is_reply(message) else message for message in prompt]
+
+
+def _untrain_shared_turns(chosen: Conversation, rejected: Conversation, names: tuple[str, str]) -> None:
+    """Takes the turns that two chats begin with as their prompt. Each keeps at least its last reply."""
+    last_replies = [reply_indices(chat.turns)[-1] for chat in (chosen, rejected)]
+    shared = min(common_length(chosen.turns, rejected.turns), *last_replies)
+    if not (chosen.turns[shared].is_reply and rejected.turns[shared].is_reply):
+        raise BadRow(
+            f"`{names[0]}` and `{names[1]}` first differ in message {shared + 1}, which is not the assistant's. "
+            "Give both the same prompt."
+        )
+    for turn in chosen.turns[:shared] + rejected.turns[:shared]:
+        turn.weight = 0

@@ -1,12 +1,13 @@
 """Preference rows to pairs: trees of a prompt with two answers, the chosen one first."""
 
-from typing import Any
+from collections import Counter
 
 from padless.config.dataset import PreferenceConfig
-from padless.data.examples.example import Branch, Branches, sequences_of
-from padless.data.examples.finetuning import Draft, FinetuningEncoder
-from padless.data.examples.pairs import PairReader, common_length
-from padless.data.examples.schemas import Pair
+from padless.data.examples.branches import Branch, Branches, common_length, longest_sequence, sequences_of
+from padless.data.examples.pairs import PairReader
+from padless.data.examples.prompted import Draft, Fitted, PromptedEncoder
+from padless.data.examples.schemas import PromptResponse
+from padless.data.examples.sequences import Rendered
 from padless.data.examples.tokenizer import Tokenizer
 from padless.data.sources.rows import Fields
 from padless.util.errors import BadRow
@@ -14,62 +15,88 @@ from padless.util.errors import BadRow
 _EMPTY = "its prompt or an answer is empty"
 _LEAST_PROMPT_SHARE = 8  # Answers are kept whole while an eighth of `max_seq_len` is left for the prompt.
 
+_RenderedPair = tuple[Rendered, Rendered]  # The chosen answer and the rejected one, each with the prompt.
 
-class PreferenceEncoder(FinetuningEncoder):
+
+class PreferenceEncoder(PromptedEncoder[_RenderedPair]):
+    """Encodes rows with a chosen and a rejected answer. An example is a tree of two sequences that share the prompt."""
+
     stored_name = "PreferenceEncoder"
     rules_version = 1
 
     def __init__(self, config: PreferenceConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
-        self.schemas = PairReader(config, tokenizer, has_chat_template=bool(self.chat_template_text))
+        self._reader = PairReader(config, tokenizer, has_chat_template=bool(self.chat_template_text))
 
-    def render(self, content: Any) -> Draft:
-        chosen, rejected = map(super().render, content)
-        if any(isinstance(each.content, list) and len(each.content) > 1 for each in (chosen, rejected)):
+    def _render(self, fields: Fields) -> Draft[_RenderedPair]:
+        answers = self._reader.read(fields)
+        chosen_counts: Counter[str] = Counter()
+        rejected_counts: Counter[str] = Counter()
+        sides = (
+            self.builder.render(answers.chosen, chosen_counts),
+            self.builder.render(answers.rejected, rejected_counts),
+        )
+        if any(isinstance(side, list) and len(side) > 1 for side in sides):
             raise BadRow(
                 "The chat template cannot write the replies of an answer as one sequence. Set `target_responses: "
                 "last`, or another `chat_template`."
             )
-        ledger = chosen.counts | rejected.counts
-        is_blank = any(isinstance(each, Pair) and not each.response.strip() for each in content)
-        sides: Any = chosen, rejected
-        return Draft(sides, ledger, why_dropped=_EMPTY if is_blank or ledger["empty_replies"] else "")
+        counts = chosen_counts | rejected_counts  # The larger of each, so that the shared prompt counts once.
+        for name in self._reader.unread_fields(fields, answers):
+            counts[f"field:{name}"] += 1
+        has_blank_response = any(isinstance(side, PromptResponse) and not side.response.strip() for side in sides)
+        return Draft(sides, counts, why_dropped=_EMPTY if has_blank_response or counts["empty_replies"] else "")
 
-    def tokenise(self, drafts: list[Any]) -> list[Branches]:
-        sides = [branch for (branch,) in super().tokenise([side for draft in drafts for side in draft.content])]
-        return [_as_pair(*both) for both in zip(sides[::2], sides[1::2], strict=True)]
+    def _tokenise(self, contents: list[_RenderedPair]) -> list[Branches]:
+        trees = self.builder.tokenise([side for sides in contents for side in sides])
+        return [_as_pair(chosen, rejected) for (chosen,), (rejected,) in zip(trees[::2], trees[1::2], strict=True)]
 
-    def _fit(self, whole: Branches, fields: Fields, name: str, row: int) -> tuple[Branches, str]:
-        if not all(branch.is_trained and branch.targets[0][0] > 0 for branch in whole):
-            return [], _EMPTY
+    def _fit(self, whole: Branches, fields: Fields, name: str, row: int) -> Fitted:
+        if not all(_has_prompt_and_answer(branch) for branch in whole):
+            return Fitted([], _EMPTY)
         if _are_equal(whole):
-            return [], "its answers are equal"
+            return Fitted([], "its answers are equal")
         pair, reason = super()._fit(whole, fields, name, row)
         if pair and not all(branch.is_trained for branch in pair):
-            return [], f"{reason}, and nothing of an answer is left"
+            return Fitted([], f"{reason}, and nothing of an answer is left")
         if pair and _are_equal(pair):
-            return [], f"{reason}, and its answers differ only beyond the cut"
-        return pair, reason
+            return Fitted([], f"{reason}, and its answers differ only beyond the cut")
+        return Fitted(pair, reason)
 
-    def _truncate(self, example: Branches, limit: int) -> Branches:
-        """Both lose the same tokens from the start of the prompt. Only answers that leave it no room are cut too."""
-        prompt = example[1].common
-        room = limit - (max(branch.end for branch in example) - prompt)
-        kept = min(prompt, room if room >= min(prompt, max(2, limit // _LEAST_PROMPT_SHARE)) else max(2, limit // 2))
-        bos, lost = int(example[0].tokens[0] == self.tokenizer.bos), prompt - kept
-        sides = (
-            Branch(tokens[:bos] + tokens[bos + lost :], [(a - lost, b - lost, weight) for a, b, weight in targets])
-            for tokens, targets in sequences_of(example)
-        )
-        return _as_pair(*(side.cut(limit) for side in sides))
+    def _truncate(self, tree: Branches, limit: int) -> Branches:
+        """Takes the same tokens from the start of both prompts. Only answers that leave those no room are cut too."""
+        prompt_length = tree[1].common
+        longer_answer = longest_sequence(tree) - prompt_length
+        lost = prompt_length - _prompt_tokens_kept(prompt_length, longer_answer, limit)
+        bos_length = int(tree[0].tokens[0] == self.tokenizer.bos)
+        sides = []
+        for side in sequences_of(tree):
+            tokens = side.tokens[:bos_length] + side.tokens[bos_length + lost :]
+            targets = [(start - lost, end - lost, weight) for start, end, weight in side.targets]
+            sides.append(Branch(tokens, targets).cut(limit))
+        return _as_pair(*sides)
+
+
+def _prompt_tokens_kept(prompt_length: int, answer_length: int, limit: int) -> int:
+    room = limit - answer_length
+    least = min(prompt_length, max(2, limit // _LEAST_PROMPT_SHARE))
+    if room < least:  # The answers must be cut anyway, so the prompt gets up to half.
+        room = max(2, limit // 2)
+    return min(prompt_length, room)
+
+
+def _has_prompt_and_answer(branch: Branch) -> bool:
+    return branch.is_trained and branch.targets[0][0] > 0
 
 
 def _as_pair(chosen: Branch, rejected: Branch) -> Branches:
-    starts = [start for side in (chosen, rejected) for start, _, _ in side.targets[:1]]
-    common = common_length(chosen.tokens[: min(starts, default=0)], rejected.tokens)
+    """Makes a tree of two whole sequences, which share what they have in common before either is trained."""
+    first_targets = [side.targets[0][0] for side in (chosen, rejected) if side.targets]
+    common = common_length(chosen.tokens[: min(first_targets, default=0)], rejected.tokens)
     return [chosen, Branch(rejected.tokens[common:], rejected.targets, common)]
 
 
 def _are_equal(pair: Branches) -> bool:
-    chosen, rejected = (tokens[: targets[-1][1]] for tokens, targets in sequences_of(pair))
+    """Whether the two sequences are the same up to their last trained tokens."""
+    chosen, rejected = (side.tokens[: side.targets[-1][1]] for side in sequences_of(pair))
     return chosen == rejected

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import cloudpickle
 
@@ -18,16 +18,18 @@ from padless.util.disk import digest
 from padless.util.errors import BadRow, PadlessError
 from padless.util.templates import field_of
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_INSTALLED_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Preprocessing:
-    def __init__(self, given: Any) -> None:
-        self._given = given
-        self._function = _resolve(given)
+    """Applies `preprocessing_fn`: a function, a `module:function` name, a mapping of fields, or None."""
+
+    def __init__(self, setting: object) -> None:
+        self._setting = setting
+        self._function = _resolve(setting)
 
     def __call__(self, fields: Fields) -> Fields | None:
-        """None leaves the row out."""
+        """Returns the row after preprocessing, or None if the function leaves it out."""
         if self._function is None:
             return fields
         try:
@@ -43,19 +45,19 @@ class Preprocessing:
         return result if isinstance(result, dict) else dict(result)
 
     def own_digest(self) -> str:
-        """Of the function's own text, which is the same on every machine."""
-        if self._function is None or isinstance(self._given, Mapping):
-            return digest(self._given)
+        """Returns a digest of the function's own text, which is the same on every machine."""
+        if self._function is None or isinstance(self._setting, Mapping):
+            return digest(self._setting)
         try:
             return digest(inspect.getsource(_innermost(self._function)))
         except (OSError, TypeError):
             return digest(getattr(self._function, "__qualname__", type(self._function).__name__))
 
     def full_digest(self) -> str:
-        """Also of the values that it closes over, its module, and the user's modules that this one uses."""
-        if self._function is None or isinstance(self._given, Mapping):
+        """Returns a digest of the function, the values that it closes over, its module, and the user's that it uses."""
+        if self._function is None or isinstance(self._setting, Mapping):
             return self.own_digest()
-        parts = [self.own_digest(), *sorted(_sources(_innermost(self._function)))]
+        parts = [self.own_digest(), *sorted(_module_sources(_innermost(self._function)))]
         with contextlib.suppress(Exception), io.BytesIO() as output:
             _DigestPickler(output).dump(self._function)
             parts.append(output.getvalue().hex())
@@ -63,59 +65,75 @@ class Preprocessing:
 
 
 class _DigestPickler(cloudpickle.Pickler):
-    """Its output is only hashed. Sets are in order, and what cannot be pickled, such as a lock, stands as its type."""
+    """Pickles only to hash. Sets are in order, and what cannot be pickled, such as a lock, stands as its type."""
 
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) in (set, frozenset) and value:
+    def persistent_id(self, value: object) -> list[object] | None:
+        if (type(value) is set or type(value) is frozenset) and value:
             return sorted(value, key=repr)
         return None
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         reduced = super().reducer_override(value)
-        if reduced is NotImplemented and not (isinstance(value, type) or inspect.isroutine(value)):
-            try:
-                self.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(self.proto))(value)
-            except Exception:  # Each type refuses in its own way.
-                return str, (type(value).__qualname__,)
+        is_pickled_by_name = isinstance(value, type) or inspect.isroutine(value)
+        if reduced is NotImplemented and not is_pickled_by_name and not self._can_reduce(value):
+            return str, (type(value).__qualname__,)
         return reduced
 
+    def _can_reduce(self, value: object) -> bool:
+        reducer = self.dispatch_table.get(type(value))
+        try:
+            if reducer is None:
+                value.__reduce_ex__(self.proto)
+            else:
+                reducer(value)
+        except Exception:  # Each type refuses in its own way.
+            return False
+        return True
 
-def _resolve(given: Any) -> Callable[[Fields], Any] | None:
-    if given is None or callable(given):
-        return given
-    if isinstance(given, Mapping) and set(given) == {"prompt", "response"}:
-        return lambda fields: {name: field_of(fields, source) for name, source in given.items()}
-    if not isinstance(given, str) or ":" not in given:
+
+def _resolve(setting: object) -> Callable[[Fields], object] | None:
+    if setting is None or callable(setting):
+        return setting
+    if isinstance(setting, Mapping) and set(setting) == {"prompt", "response"}:
+        return lambda fields: {name: field_of(fields, source) for name, source in setting.items()}
+    if not isinstance(setting, str) or ":" not in setting:
         raise PadlessError(
-            f"`preprocessing_fn` cannot be {given!r}. Give `module:function`, a name registered with Foundry, or a "
+            f"`preprocessing_fn` cannot be {setting!r}. Give `module:function`, a name registered with Foundry, or a "
             "mapping from `prompt` and `response` to fields."
         )
-    module, name = given.split(":", 1)
+    module, name = setting.split(":", 1)
     try:
         return getattr(importlib.import_module(module), name)
     except Exception as error:
-        raise PadlessError(f"Cannot import `preprocessing_fn: {given}`: {error!r}. Check PYTHONPATH.") from error
+        raise PadlessError(f"Cannot import `preprocessing_fn: {setting}`: {error!r}. Check PYTHONPATH.") from error
 
 
-def _innermost(function: Any) -> Any:
+def _innermost(function: Callable[..., object]) -> Callable[..., object]:
+    """Returns the code behind a callable: within partials and decorators, or the `__call__` of an object."""
     while isinstance(function, functools.partial):
         function = function.func
     function = inspect.unwrap(function)
     return function if inspect.isroutine(function) else type(function).__call__
 
 
-def _sources(function: Any) -> set[str]:
-    texts: dict[str, str] = {}
-    waiting = [getattr(function, "__globals__", {})]
-    while waiting:
-        names = waiting.pop()
-        file = names.get("__file__")
-        if not file or file in texts or not Path(file).is_file():
+def _module_sources(function: Callable[..., object]) -> set[str]:
+    """Returns the source, in hex, of a function's module and of the user's modules that can be reached from it."""
+    source_by_file: dict[str, str] = {}
+    namespaces = [getattr(function, "__globals__", {})]
+    while namespaces:
+        namespace = namespaces.pop()
+        file = namespace.get("__file__")
+        if not file or file in source_by_file or not Path(file).is_file():
             continue
-        texts[file] = Path(file).read_bytes().hex()
-        for value in list(names.values()):
+        source_by_file[file] = Path(file).read_bytes().hex()
+        for value in list(namespace.values()):
             is_code = inspect.isfunction(value) or inspect.isclass(value)
             module = sys.modules.get(value.__module__) if is_code else value
-            if inspect.ismodule(module) and not (vars(module).get("__file__") or _INSTALLED[0]).startswith(_INSTALLED):
-                waiting.append(vars(module))
-    return set(texts.values())
+            if inspect.ismodule(module) and _is_users_module(module):
+                namespaces.append(vars(module))
+    return set(source_by_file.values())
+
+
+def _is_users_module(module: ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return bool(file and not file.startswith(_INSTALLED_FOLDERS))

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -18,97 +17,128 @@ from padless.util.templates import text_of
 
 
 def split_documents(lengths: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The document, start and length of each piece.
+    """Splits documents into pieces of at most `limit` tokens, and returns the document, start and length of each.
 
     A last piece of one token would have no label, so it takes one more from the piece before.
     """
-    document, nth = expand(-(-lengths // limit))
-    starts = nth * limit
-    starts[(nth > 0) & (lengths[document] - starts == 1)] -= 1
-    is_last = np.append(document[1:] != document[:-1], True)[: len(document)]
-    return document, starts, np.where(is_last, lengths[document], np.roll(starts, -1)) - starts
+    documents, piece_numbers = expand(-(-lengths // limit))
+    starts = piece_numbers * limit
+    is_single_token = (piece_numbers > 0) & (lengths[documents] - starts == 1)
+    starts[is_single_token] -= 1
+    is_last = np.append(documents[1:] != documents[:-1], True)[: len(documents)]
+    ends = np.where(is_last, lengths[documents], np.roll(starts, -1))
+    return documents, starts, ends - starts
 
 
 class TextEncoder(Encoder):
+    """Encodes documents, as text or as tokens. An example is one document, or one piece of a long one."""
+
     config: TextConfig
     stored_name = "TextEncoder"
 
     def __init__(self, config: TextConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
-        for key, own in (("eos_token_id", tokenizer.eos), ("bos_token_id", tokenizer.bos)):
-            given, override = getattr(config, key), f"override_{key}_mismatch_error"
-            if None not in (given, own) and given != own and not getattr(config, override):
-                raise PadlessError(
-                    f"`{key}` is {given}, but the tokenizer's is {own}. If you mean it, set `{override}`."
-                )
-            if given is not None and given >= tokenizer.size:
-                raise PadlessError(f"`{key}` is {given}, but the tokenizer has only {tokenizer.size} tokens.")
+        self._check_token_id("eos_token_id", config.eos_token_id, tokenizer.eos)
+        self._check_token_id("bos_token_id", config.bos_token_id, tokenizer.bos)
         self._eos = tokenizer.eos if config.eos_token_id is None else config.eos_token_id
         self._boundary = Boundary(self._eos) if config.bos_token_id is None else Boundary(config.bos_token_id, True)
         if self._eos is None and not config.mlm_probability:
             raise PadlessError("The tokenizer has no EOS token to end documents with. Set `eos_token_id`.")
 
+    def _check_token_id(self, key: str, given: int | None, tokenizer_id: int | None) -> None:
+        if given is None:
+            return
+        override = f"override_{key}_mismatch_error"
+        if tokenizer_id not in (None, given) and not getattr(self.config, override):
+            raise PadlessError(
+                f"`{key}` is {given}, but the tokenizer's is {tokenizer_id}. If you mean it, set `{override}`."
+            )
+        if given >= self.tokenizer.size:
+            raise PadlessError(f"`{key}` is {given}, but the tokenizer has only {self.tokenizer.size} tokens.")
+
     def blocks(self, source: Input) -> Iterator[Block]:
-        if isinstance(source, TokenArray):
-            for key in self.config.given("holdout", "preprocessing_fn"):
-                raise PadlessError(f"`{key}` cannot apply to {source.name}, whose tokens are read in place. Remove it.")
-            return source.document_blocks(self._boundary, self.tokenizer.size)
-        return source.blocks()
+        if not isinstance(source, TokenArray):
+            return source.blocks()
+        if keys := self.config.given("holdout", "preprocessing_fn"):
+            raise PadlessError(f"`{keys[0]}` cannot apply to {source.name}, whose tokens are read in place. Remove it.")
+        return source.document_blocks(self._boundary, self.tokenizer.size)
 
     def encode(self, rows: Iterable[Row], file: int, name: str) -> Encoded:
-        row_log = RowLog()
         rows = list(rows)
-        if rows and isinstance(rows[0][1], DocumentBounds):
-            bounds = rows[0][1]["bounds"]
-            numbers = rows[0][0] + np.arange(len(bounds) - 1)
-            row_log.counts["rows"] += len(numbers)
-            return Encoded(self._cut(bounds, numbers, 0 * numbers, file, name, row_log), None, None, row_log)
+        if rows:
+            first_row, first_fields = rows[0]
+            if isinstance(first_fields, DocumentBounds):
+                return self._encode_in_place(first_fields["bounds"], first_row, file, name)
+        return self._encode_rows(rows, file, name)
 
-        good = list(self.good_rows(rows, self._content, file, name, row_log))
-        texts = iter(self.tokenizer.encode([content for _, _, content in good if isinstance(content, str)]))
-        pieces: list[Any] = []
+    def _encode_in_place(self, bounds: np.ndarray, first_row: int, file: int, name: str) -> Encoded:
+        """Makes records that point into a token array, in which each document counts as a row."""
+        row_log = RowLog()
+        rows = first_row + np.arange(len(bounds) - 1)
+        row_log.counts["rows"] += len(rows)
+        records = self._make_records(bounds, rows, np.zeros_like(rows), file, name, row_log)
+        return Encoded(records, None, None, row_log)
+
+    def _encode_rows(self, rows: list[Row], file: int, name: str) -> Encoded:
+        row_log = RowLog()
+        good_rows = list(self.good_rows(rows, self._read_content, file, name, row_log))
+        tokenised = iter(self.tokenizer.encode([content for _, _, content in good_rows if isinstance(content, str)]))
+        token_lists: list[list[int]] = []
         documents = []  # The row of each, its start in the row's tokens, and its length.
-        for row, _, content in good:
-            if not len(content):
+        for row, _, content in good_rows:
+            if len(content) == 0:
                 row_log.note(file, row, "dropped", 0, "it is empty")
             elif isinstance(content, str):
-                pieces.append(ids := next(texts))
+                ids = next(tokenised)
                 if self._eos is not None and ids[-1:] != [self._eos]:
                     ids.append(self._eos)
+                token_lists.append(ids)
                 documents.append((row, 0, len(ids)))
-            else:
-                pieces.append(content.tolist())
+            else:  # A row of tokens may hold several documents.
+                token_lists.append(content.tolist())
                 edges = np.union1d([0, len(content)], self._boundary.cuts(content)).tolist()
                 documents += [(row, start, end - start) for start, end in itertools.pairwise(edges)]
-        numbers, starts, lengths = np.array(documents, np.int64).reshape(-1, 3).T
-        tokens = np.fromiter(itertools.chain.from_iterable(pieces), self.tokenizer.dtype, lengths.sum())
-        return Encoded(self._cut(bounds_of(lengths), numbers, starts, file, name, row_log), tokens, None, row_log)
+        row_numbers, starts, lengths = np.array(documents, np.int64).reshape(-1, 3).T
+        tokens = np.fromiter(itertools.chain.from_iterable(token_lists), self.tokenizer.dtype, lengths.sum())
+        records = self._make_records(bounds_of(lengths), row_numbers, starts, file, name, row_log)
+        return Encoded(records, tokens, None, row_log)
 
-    def _content(self, fields: Fields) -> str | np.ndarray:
-        """A row's text, or its tokens. As in Foundry, text comes first."""
-        name = self.config.text_field
-        if name == "text" and not isinstance(fields.get(name), str):
-            for ids in ("tokens", "input_ids"):
-                if fields.get(ids) is not None:
-                    return self.tokenizer.checked_ids(fields[ids], ids, self.config.token_encoding_type)
-        text = check_text(text_of(fields, name))
+    def _read_content(self, fields: Fields) -> str | np.ndarray:
+        """Returns a row's text, or its tokens. As in Foundry, text comes first."""
+        text_field = self.config.text_field
+        if text_field == "text" and not isinstance(fields.get(text_field), str):
+            for name in ("tokens", "input_ids"):
+                if fields.get(name) is not None:
+                    return self.tokenizer.checked_ids(fields[name], name, self.config.token_encoding_type)
+        text = check_text(text_of(fields, text_field))
         return text if text.strip() else np.empty(0, np.int64)
 
-    def _cut(
+    def _make_records(
         self, bounds: np.ndarray, rows: np.ndarray, starts: np.ndarray, file: int, name: str, row_log: RowLog
     ) -> np.ndarray:
-        lengths, limit, policy = np.diff(bounds), self.config.max_seq_len, self.config.overlong
+        """Makes records of the documents between `bounds`, which begin at `starts` within their `rows`."""
+        lengths = np.diff(bounds)
         row_log.counts["read"] += int(lengths.sum())
-        if policy != "split":
-            for long in np.flatnonzero(lengths > limit).tolist():
-                row, length = int(rows[long]), int(lengths[long])
-                if policy == "error":
-                    raise self.too_long(name, row, length)
-                lengths[long] = limit if policy == "truncate" else 0
-                fate = "truncated" if policy == "truncate" else "dropped"
-                reason = f"{length} tokens are over `max_seq_len` of {limit}"
-                row_log.note(file, row, fate, length - int(lengths[long]), reason)
-        document, start, sizes = split_documents(lengths, limit)
+        if self.config.overlong != "split":
+            for index in np.flatnonzero(lengths > self.config.max_seq_len).tolist():
+                lengths[index] = self._shorten(int(lengths[index]), int(rows[index]), file, name, row_log)
+        documents, piece_starts, piece_lengths = split_documents(lengths, self.config.max_seq_len)
         row_log.counts["examples"] += int(np.count_nonzero(lengths))
-        columns = {"offset": bounds[document] + start, "row": rows[document], "start": starts[document] + start}
-        return make_records(row_log, length=sizes, trained=sizes - 1, file=file, **columns)
+        return make_records(
+            row_log,
+            file=file,
+            row=rows[documents],
+            offset=bounds[documents] + piece_starts,
+            start=starts[documents] + piece_starts,
+            length=piece_lengths,
+            trained=piece_lengths - 1,
+        )
+
+    def _shorten(self, length: int, row: int, file: int, name: str, row_log: RowLog) -> int:
+        """Returns how many tokens `overlong` keeps of a document that is too long, and notes those that are lost."""
+        limit = self.config.max_seq_len
+        if self.config.overlong == "error":
+            raise self.too_long(name, row, length)
+        fate, kept = ("truncated", limit) if self.config.overlong == "truncate" else ("dropped", 0)
+        row_log.note(file, row, fate, length - kept, f"{length} tokens are over `max_seq_len` of {limit}")
+        return kept

@@ -4,199 +4,263 @@ import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
-from padless.data.examples.chats import probes
 from padless.data.examples.chats.probes import (
     CALL,
+    REASONED_CALL,
+    REASONED_REPLY,
     REPLY,
     RESULT,
     SYSTEM,
-    THOUGHTFUL,
     USER,
-    Kind,
-    label,
-    labels_in,
-    skeleton,
+    TurnKind,
+    placeholder,
+    placeholders_in,
+    placeholders_of,
+    probe_chat,
 )
 from padless.data.examples.chats.template import ChatTemplate
-from padless.data.examples.chats.turns import ToolCall, Turn
+from padless.data.examples.chats.turns import Json, JsonObject, ToolCall, Tools, Turn
 from padless.util.errors import BadRow
 
-_REASONING_FORMS = ("reasoning_content", "thinking", "reasoning", "thought", "parts")
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+_SHORTEST_CHAT_WITH = {
+    "system": [SYSTEM, USER],
+    "user": [USER],
+    "assistant": [USER, REPLY],
+    "tool": [USER, CALL, RESULT],
+}
+
+
+class _MessageFormat(NamedTuple):
+    """The choices on which templates differ in what they expect of a message."""
+
+    is_content_parts: bool = False  # `content` is a list of parts, not text.
+    are_arguments_text: bool = False  # A call's `arguments` are JSON text, not an object.
+    is_bare_call_null: bool = False  # A call without text has the content None, not "".
+    reasoning: str = ""  # Where reasoning goes: a key of the message, `parts`, `tags`, or nowhere.
 
 
 class Dialect:
-    def __init__(self, template: ChatTemplate, variables: dict[str, Any]) -> None:
-        self._template, self._variables = template, variables
-        self._reads_key: dict[tuple[str, str], bool] = {}
-        # Each is tried in turn, and the first form with which the template writes its probe is kept.
-        self._takes_parts, self._reasoning_form = False, ""
-        self._call_form: tuple[bool, str | None] = False, ""  # Whether arguments are text, and a bare call's content.
-        self._choose("_takes_parts", (False, True), [USER, REPLY])
-        self.takes_calls = self._choose("_call_form", list(itertools.product((False, True), ("", None))), [USER, CALL])
-        thinking_call = CALL._replace(has_reasoning=True)
-        self.has_reasoning_field = any(
-            self._choose("_reasoning_form", _REASONING_FORMS, [USER, kind]) for kind in (THOUGHTFUL, thinking_call)
-        )
-        self.has_think_tags = not self.has_reasoning_field and self._knows_think_tags()
-        if self.has_think_tags:
-            self._reasoning_form = "tags"
+    """Renders turns with one template and one set of variables, as messages in the format that the template reads."""
 
-    def _choose(self, name: str, forms: Sequence[Any], kinds: list[Kind]) -> bool:
-        before = getattr(self, name)
-        for form in forms:
-            setattr(self, name, form)
-            text = self.try_render(turns := skeleton(kinds)) or ""
+    def __init__(self, template: ChatTemplate, variables: JsonObject) -> None:
+        self._template = template
+        self._variables = variables
+        self._is_key_read: dict[tuple[str, str], bool] = {}  # By role and key.
+        self._format = _MessageFormat()
+        self._choose_content_format()
+        self.takes_calls = self._choose_call_format()
+        has_reasoning_field = self._choose_reasoning_format()
+        self.has_think_tags = not has_reasoning_field and self._knows_think_tags()
+        if self.has_think_tags:
+            self._format = self._format._replace(reasoning="tags")
+
+    def _choose_content_format(self) -> None:
+        self._adopt_first([self._format, self._format._replace(is_content_parts=True)], REPLY)
+
+    def _choose_call_format(self) -> bool:
+        formats = [
+            self._format._replace(are_arguments_text=are_text, is_bare_call_null=is_null)
+            for are_text, is_null in itertools.product((False, True), repeat=2)
+        ]
+        return self._adopt_first(formats, CALL)
+
+    def _choose_reasoning_format(self) -> bool:
+        formats = [self._format._replace(reasoning=where) for where in (*_REASONING_KEYS, "parts")]
+        return self._adopt_first(formats, REASONED_REPLY) or self._adopt_first(formats, REASONED_CALL)
+
+    def _adopt_first(self, formats: Iterable[_MessageFormat], kind: TurnKind) -> bool:
+        """Keeps the first format in which the template writes a reply of this kind, and says whether there is one."""
+        previous = self._format
+        turns = probe_chat([USER, kind])
+        for candidate in formats:
+            self._format = candidate
+            text = self.try_render(turns) or ""
             # A template that expects text prints an object as Python does.
-            if labels_in(text) >= probes.labels_of(turns[-1]) and not re.search(r"\{'(a|type|role)': ", text):
+            has_printed_object = re.search(r"\{'(a|type|role)': ", text) is not None
+            if placeholders_in(text) >= placeholders_of(turns[-1]) and not has_printed_object:
                 return True
-        setattr(self, name, before)
+        self._format = previous
         return False
 
     def _knows_think_tags(self) -> bool:
-        """It opens a block for the model to go on from, or takes one out of earlier replies."""
-        prompt = (self.try_render(skeleton([USER]), opens_reply=True) or "").rstrip()
-        history = self.try_render(skeleton([USER, THOUGHTFUL._replace(has_think_block=True), USER, REPLY]))
-        strips = history is not None and label(1, "thought") not in history and label(1) in history
-        return prompt.endswith(THINK_OPEN) or (strips and not prompt.endswith(THINK_CLOSE))
+        """Whether the template opens a think block for the model to go on from, or strips one from earlier replies."""
+        prompt = (self.try_render(probe_chat([USER]), add_generation_prompt=True) or "").rstrip()
+        history = self.try_render(probe_chat([USER, REASONED_REPLY._replace(has_think_block=True), USER, REPLY])) or ""
+        strips_block = placeholder(1) in history and placeholder(1, "thought") not in history
+        return prompt.endswith(THINK_OPEN) or (strips_block and not prompt.endswith(THINK_CLOSE))
 
-    def render(self, turns: Sequence[Turn], tools: Any = None, *, opens_reply: bool = False) -> str:
-        return self.render_messages(self.messages(turns), tools, opens_reply=opens_reply)
+    def render(self, turns: Sequence[Turn], tools: Tools = None, *, add_generation_prompt: bool = False) -> str:
+        """Returns the text of these turns. Raises `BadRow` if the template refuses them."""
+        return self.render_messages(self.messages(turns), tools, add_generation_prompt=add_generation_prompt)
 
-    def render_messages(self, messages: list[dict[str, Any]], tools: Any, *, opens_reply: bool = False) -> str:
-        return self._template.render(messages, tools, self._variables, opens_reply=opens_reply)
+    def render_messages(self, messages: list[JsonObject], tools: Tools, *, add_generation_prompt: bool = False) -> str:
+        """Returns the text of messages that are already in the template's format."""
+        return self._template.render(messages, tools, self._variables, add_generation_prompt=add_generation_prompt)
 
-    def try_render(self, turns: Sequence[Turn], tools: Any = None, *, opens_reply: bool = False) -> str | None:
+    def try_render(
+        self, turns: Sequence[Turn], tools: Tools = None, *, add_generation_prompt: bool = False
+    ) -> str | None:
+        """Returns the text of these turns, or None if the template refuses them."""
         try:
-            return self.render(turns, tools, opens_reply=opens_reply)
+            return self.render(turns, tools, add_generation_prompt=add_generation_prompt)
         except BadRow:
             return None
 
-    def messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
-        return list(map(self._message, turns))
+    def messages(self, turns: Sequence[Turn]) -> list[JsonObject]:
+        """Returns these turns as messages in the template's format."""
+        return [self._message(turn) for turn in turns]
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
-        form, text = self._reasoning_form, turn.text
-        if form in ("", "tags"):
-            made = f"{self.think_opening}{turn.reasoning}\n{THINK_CLOSE}\n\n" if form and turn.reasoning else ""
-            text = (turn.think_block or made) + text
-        content: Any = [{"type": "text", "text": text}] if self._takes_parts else text
-        if turn.reasoning and form == "parts":
-            content = [{"type": "thinking", "thinking": turn.reasoning}, *[{"type": "text", "text": text}] * bool(text)]
-        message = {"role": turn.role, "content": content, **turn.extras}
-        if turn.reasoning and form not in ("", "tags", "parts"):
-            message[form] = turn.reasoning
+    def _message(self, turn: Turn) -> JsonObject:
+        message = {"role": turn.role, "content": self._content(turn), **turn.extras}
+        if turn.reasoning and self._format.reasoning in _REASONING_KEYS:
+            message[self._format.reasoning] = turn.reasoning
         if turn.calls:
-            message["tool_calls"] = list(map(self._call, turn.calls))
-            if self._call_form[1] is None and not turn.text:  # Such a template takes content for the lack of calls.
+            message["tool_calls"] = [self._call(call) for call in turn.calls]
+            if self._format.is_bare_call_null and not turn.text:  # Such a template takes content for the lack of calls.
                 message["content"] = None
         return message
 
-    def _call(self, call: ToolCall) -> dict[str, Any]:
-        arguments = (
-            json.dumps(call.arguments, ensure_ascii=False, default=str) if self._call_form[0] else call.arguments
-        )
-        read = {key: value for key, value in (call.extras or {}).items() if self.reads_call_key(key)}
-        return {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": arguments, **read},
-            **read,
-        }
+    def _content(self, turn: Turn) -> str | list[JsonObject]:
+        where, text = self._format.reasoning, turn.text
+        if turn.reasoning and where == "parts":
+            thinking = {"type": "thinking", "thinking": turn.reasoning}
+            return [thinking, {"type": "text", "text": text}] if text else [thinking]
+        if turn.think_block and where in ("", "tags"):
+            text = turn.think_block + text
+        elif turn.reasoning and where == "tags":
+            text = f"{self.think_opening}{turn.reasoning}\n{THINK_CLOSE}\n\n{text}"
+        return [{"type": "text", "text": text}] if self._format.is_content_parts else text
+
+    def _call(self, call: ToolCall) -> JsonObject:
+        arguments: Json = call.arguments
+        if self._format.are_arguments_text:
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        extras = {key: value for key, value in (call.extras or {}).items() if self.reads_call_key(key)}
+        function = {"name": call.name, "arguments": arguments, **extras}
+        return {"id": call.id, "type": "function", "function": function, **extras}
 
     @cached_property
     def think_opening(self) -> str:
-        prompt = self.try_render(skeleton([USER]), opens_reply=True) or ""
-        return prompt[prompt.rindex(THINK_OPEN) :] if prompt.rstrip().endswith(THINK_OPEN) else f"{THINK_OPEN}\n"
+        """The tag that opens a think block, with the white space that the template puts after it."""
+        prompt = self.try_render(probe_chat([USER]), add_generation_prompt=True) or ""
+        if prompt.rstrip().endswith(THINK_OPEN):
+            return prompt[prompt.rindex(THINK_OPEN) :]
+        return f"{THINK_OPEN}\n"
 
     def reads_call_key(self, key: str) -> bool:
+        """Whether the template's source looks this key up in a tool call."""
         return bool(re.search(rf"(call|function|tool)\w*(\.|\[.|\.get\(.){re.escape(key)}\b", str(self._template.text)))
 
     def reads_key(self, turn: Turn, key: str) -> bool:
         """Whether this key of a message changes what the template writes."""
-        if (turn.role, key) not in self._reads_key:
-            kinds = {"system": [SYSTEM, USER], "user": [USER], "assistant": [USER, REPLY], "tool": [USER, CALL, RESULT]}
-            plain, marked = skeleton(kinds[turn.role]), skeleton(kinds[turn.role])
-            next(each for each in marked if each.role == turn.role).extras[key] = turn.extras[key]
-            self._reads_key[turn.role, key] = self.try_render(plain) != self.try_render(marked)
-        return self._reads_key[turn.role, key]
+        if (turn.role, key) not in self._is_key_read:
+            kinds = _SHORTEST_CHAT_WITH[turn.role]
+            without_key, with_key = probe_chat(kinds), probe_chat(kinds)
+            index = [kind.role for kind in kinds].index(turn.role)
+            with_key[index].extras[key] = turn.extras[key]
+            self._is_key_read[turn.role, key] = self.try_render(without_key) != self.try_render(with_key)
+        return self._is_key_read[turn.role, key]
 
-    def _writes(self, *kinds: Kind) -> bool:
-        turns = skeleton(kinds)
-        return labels_in(self.try_render(turns) or "") >= {each for turn in turns for each in probes.labels_of(turn)}
+    def _writes_all_of(self, *kinds: TurnKind) -> bool:
+        turns = probe_chat(kinds)
+        return placeholders_in(self.try_render(turns) or "") >= placeholders_of(*turns)
 
     @cached_property
-    def _folded_system_turns(self) -> slice:
-        """Those that it refuses or drops in their place. If it drops the first, that is reported with the row."""
-        if self.try_render(skeleton([SYSTEM, USER, REPLY])) is None:
-            return slice(None)
-        return slice(0) if self._writes(SYSTEM, USER, REPLY, SYSTEM, USER, REPLY) else slice(1, None)
+    def _merges_system_turns_from(self) -> int | None:
+        """The index from which the template refuses or drops system turns, or None if it writes them anywhere.
+
+        A template that drops a system turn at the start is reported with the row.
+        """
+        if self.try_render(probe_chat([SYSTEM, USER, REPLY])) is None:
+            return 0
+        return None if self._writes_all_of(SYSTEM, USER, REPLY, SYSTEM, USER, REPLY) else 1
 
     @cached_property
     def _takes_one_call(self) -> bool:
-        return self.takes_calls and not self._writes(USER, CALL._replace(calls=2))
+        return self.takes_calls and not self._writes_all_of(USER, CALL._replace(calls=2))
 
     @cached_property
-    def _takes_a_calls_text_as_reasoning(self) -> bool:
-        """As gpt-oss's does, which refuses a call that has both."""
-        both = skeleton([USER, Kind("assistant", True, True, 1)])
-        return self.try_render(both) is None and self._writes(USER, CALL._replace(has_reasoning=True))
+    def _takes_call_text_as_reasoning(self) -> bool:
+        """Whether the template refuses a call that has both text and reasoning, as gpt-oss's does."""
+        with_both = probe_chat([USER, REASONED_CALL._replace(has_text=True)])
+        return self.try_render(with_both) is None and self._writes_all_of(USER, REASONED_CALL)
 
     @cached_property
-    def _needs_names_of_results(self) -> bool:
-        turns = skeleton([USER, CALL, RESULT])
+    def _needs_result_names(self) -> bool:
+        turns = probe_chat([USER, CALL, RESULT])
         del turns[-1].extras["name"]
         return self.try_render(turns) is None
 
-    def arranged(self, turns: list[Turn]) -> list[Turn]:
-        """The same chat, in turns that the template can write."""
-        if any(turn.role == "system" for turn in turns):
-            turns = _fold_system_turns(turns, range(len(turns))[self._folded_system_turns])
+    def adapt(self, turns: list[Turn]) -> list[Turn]:
+        """Returns the same chat, in turns that the template can write."""
+        has_system_turn = any(turn.role == "system" for turn in turns)
+        if has_system_turn and self._merges_system_turns_from is not None:
+            turns = _merge_system_turns(turns, self._merges_system_turns_from)
         if not any(turn.calls for turn in turns):
             return turns
-        if self._needs_names_of_results:
-            names = {call.id: call.name for turn in turns for call in turn.calls}
-            for turn in (each for each in turns if each.role == "tool" and each.extras.get("tool_call_id") in names):
-                turn.extras.setdefault("name", names[turn.extras["tool_call_id"]])
-        if self._takes_a_calls_text_as_reasoning:
-            turns = [
-                dataclasses.replace(each, text="", reasoning=f"{each.reasoning}\n\n{each.text}".rstrip())
-                if each.calls and each.text and each.reasoning
-                else each
-                for each in turns
-            ]
-        return _one_call_a_turn(turns) if self._takes_one_call else turns
+        if self._needs_result_names:
+            _name_results(turns)
+        if self._takes_call_text_as_reasoning:
+            turns = [_with_call_text_as_reasoning(turn) for turn in turns]
+        if self._takes_one_call:
+            turns = _split_calls(turns)
+        return turns
 
 
-def _fold_system_turns(turns: list[Turn], places: range) -> list[Turn]:
-    """Each goes in front of the text of the user's turn that follows it."""
-    folded: list[Turn] = []
-    for place, turn in reversed(list(enumerate(turns))):
-        if turn.role == "system" and place in places and folded and folded[-1].role == "user":
-            folded[-1] = dataclasses.replace(folded[-1], text=f"{turn.text}\n\n{folded[-1].text}")
+def _merge_system_turns(turns: list[Turn], first_index: int) -> list[Turn]:
+    """Puts each system turn from this index on in front of the text of the user's turn that follows it."""
+    backwards: list[Turn] = []
+    for index, turn in reversed(list(enumerate(turns))):
+        is_before_user = bool(backwards) and backwards[-1].role == "user"
+        if turn.role == "system" and index >= first_index and is_before_user:
+            backwards[-1] = dataclasses.replace(backwards[-1], text=f"{turn.text}\n\n{backwards[-1].text}")
         else:
-            folded.append(turn)
-    return folded[::-1]
+            backwards.append(turn)
+    return backwards[::-1]
 
 
-def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
-    """Each call is followed by its result, where every one of them has a result of its own."""
-    arranged: list[Turn] = []
-    moved: set[int] = set()
-    for place, turn in enumerate(turns):
+def _name_results(turns: list[Turn]) -> None:
+    """Gives each result that has no name that of the function whose call it answers."""
+    names = {call.id: call.name for turn in turns for call in turn.calls}
+    for turn in turns:
+        if turn.role == "tool" and turn.extras.get("tool_call_id") in names:
+            turn.extras.setdefault("name", names[turn.extras["tool_call_id"]])
+
+
+def _with_call_text_as_reasoning(turn: Turn) -> Turn:
+    if turn.calls and turn.text and turn.reasoning:
+        return dataclasses.replace(turn, text="", reasoning=f"{turn.reasoning}\n\n{turn.text}".rstrip())
+    return turn
+
+
+def _split_calls(turns: list[Turn]) -> list[Turn]:
+    """Gives each call a turn. Where every call of a reply has a result of its own, each result follows its call."""
+    split: list[Turn] = []
+    index = 0
+    while index < len(turns):
+        turn = turns[index]
+        index += 1
         if len(turn.calls) < 2:
-            arranged += [] if place in moved else [turn]
+            split.append(turn)
             continue
-        following = list(itertools.takewhile(lambda at: turns[at].role == "tool", range(place + 1, len(turns))))
-        results = {turns[at].extras.get("tool_call_id"): turns[at] for at in following}
-        has_results = len(following) == len(turn.calls) == len(results.keys() & {call.id for call in turn.calls})
-        moved.update(following if has_results else ())
-        for number, call in enumerate(turn.calls):
-            later = Turn("assistant", calls=[call], weight=turn.weight, continues=True)
-            arranged.append(later if number else dataclasses.replace(turn, calls=[call]))
-            arranged += [results[call.id]] if has_results else []
-    return arranged
+        results = list(itertools.takewhile(lambda later: later.role == "tool", turns[index:]))
+        result_by_id = {result.extras.get("tool_call_id"): result for result in results}
+        answered_ids = result_by_id.keys() & {call.id for call in turn.calls}
+        are_all_answered = len(results) == len(turn.calls) == len(answered_ids)
+        for call_index, call in enumerate(turn.calls):
+            if call_index == 0:
+                split.append(dataclasses.replace(turn, calls=[call]))
+            else:
+                split.append(Turn("assistant", calls=[call], weight=turn.weight, is_continuation=True))
+            if are_all_answered:
+                split.append(result_by_id[call.id])
+        if are_all_answered:
+            index += len(results)
+    return split

@@ -1,14 +1,14 @@
-"""Chats with a label in place of each text, which show what a template does with it."""
+"""Probes: made-up chats with a placeholder for each text, which show what a template does with that text."""
 
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from padless.data.examples.chats.turns import ToolCall, Turn
+from padless.data.examples.chats.turns import JsonObject, ToolCall, Turn
 
-LABEL = re.compile(r"zq(\d+)(text|thought|call|argument)(\d+)qz")
+_PLACEHOLDER = re.compile(r"zq(\d+)(text|thought|call|argument)(\d+)qz")
 TOOL_NAME = "zqtoolqz"
-TOOLS = [
+TOOLS: list[JsonObject] = [
     {
         "type": "function",
         "function": {
@@ -24,8 +24,8 @@ TOOLS = [
 ]
 
 
-class Kind(NamedTuple):
-    """All that a template's way with a turn is taken to depend on."""
+class TurnKind(NamedTuple):
+    """A turn without its words. A template is taken to treat all turns of one kind alike."""
 
     role: str
     has_text: bool = True
@@ -34,45 +34,73 @@ class Kind(NamedTuple):
     has_think_block: bool = False
 
 
-SYSTEM, USER, REPLY, RESULT = Kind("system"), Kind("user"), Kind("assistant"), Kind("tool")
-THOUGHTFUL, CALL = Kind("assistant", has_reasoning=True), Kind("assistant", has_text=False, calls=1)
+SYSTEM = TurnKind("system")
+USER = TurnKind("user")
+REPLY = TurnKind("assistant")
+REASONED_REPLY = TurnKind("assistant", has_reasoning=True)
+CALL = TurnKind("assistant", has_text=False, calls=1)
+REASONED_CALL = CALL._replace(has_reasoning=True)
+RESULT = TurnKind("tool")
 
 
-def kind_of(turn: Turn) -> Kind:
-    return Kind(turn.role, bool(turn.text.strip()), bool(turn.reasoning), len(turn.calls), bool(turn.think_block))
+def kind_of(turn: Turn) -> TurnKind:
+    return TurnKind(turn.role, bool(turn.text.strip()), bool(turn.reasoning), len(turn.calls), bool(turn.think_block))
 
 
-def label(place: int, part: str = "text", number: int = 0) -> str:
-    return f"zq{place}{part}{number}qz"
+def placeholder(index: int, part: str = "text", call_index: int = 0) -> str:
+    """Returns the word that stands for the `text`, `thought`, `call` or `argument` of the turn with this index."""
+    return f"zq{index}{part}{call_index}qz"
 
 
-def skeleton(kinds: Iterable[Kind]) -> list[Turn]:
+def parse_placeholder(word: str) -> tuple[int, str]:
+    """Returns the index of the turn that a placeholder is from, and the part that it stands for."""
+    index, part, _ = _PLACEHOLDER.findall(word)[0]
+    return int(index), part
+
+
+def probe_chat(kinds: Iterable[TurnKind]) -> list[Turn]:
+    """Makes turns of these kinds, with a placeholder for each text."""
     turns = []
-    unanswered: list[str | None] = []
-    for place, kind in enumerate(kinds):
-        turn = Turn(kind.role, label(place) * kind.has_text, label(place, "thought") * kind.has_reasoning)
-        turn.think_block = f"<think>\n{turn.reasoning}\n</think>\n\n" * kind.has_think_block
+    unanswered_ids: list[str | None] = []
+    for index, kind in enumerate(kinds):
+        turn = Turn(kind.role)
+        if kind.has_text:
+            turn.text = placeholder(index)
+        if kind.has_reasoning:
+            turn.reasoning = placeholder(index, "thought")
+        if kind.has_think_block:
+            turn.think_block = f"<think>\n{turn.reasoning}\n</think>\n\n"
         if kind.role == "tool":
-            turn.extras = {"tool_call_id": unanswered.pop(0) if unanswered else "call00000", "name": "tool"}
+            turn.extras = {"tool_call_id": unanswered_ids.pop(0) if unanswered_ids else "call00000", "name": "tool"}
         elif kind.calls:
-            turn.calls = [
-                ToolCall(label(place, "call", at), {"a": label(place, "argument", at)}, f"c{place:05d}{at:03d}")
-                for at in range(kind.calls)
-            ]
-            unanswered = [call.id for call in turn.calls]
+            turn.calls = [_probe_call(index, call_index) for call_index in range(kind.calls)]
+            unanswered_ids = [call.id for call in turn.calls]
         turns.append(turn)
     return turns
 
 
-def labels_of(turn: Turn) -> set[str]:
-    calls = (each for call in turn.calls for each in (call.name, *call.arguments.values()))
-    return {turn.text, turn.reasoning, *calls} - {""}
+def _probe_call(index: int, call_index: int) -> ToolCall:
+    arguments = {"a": placeholder(index, "argument", call_index)}
+    return ToolCall(placeholder(index, "call", call_index), arguments, f"c{index:05d}{call_index:03d}")
 
 
-def labels_in(text: str) -> set[str]:
-    return {found[0] for found in LABEL.finditer(text)}
+def placeholders_of(*turns: Turn) -> set[str]:
+    """Returns the placeholders that these turns of a probe hold."""
+    words: set[str] = set()
+    for turn in turns:
+        words.update((turn.text, turn.reasoning))
+        for call in turn.calls:
+            words.update((call.name, *call.arguments.values()))
+    return words - {""}
+
+
+def placeholders_in(text: str) -> set[str]:
+    """Returns the placeholders that a template wrote into this text."""
+    return {match[0] for match in _PLACEHOLDER.finditer(text)}
 
 
 def between(text: str, before: str, after: str | None = None) -> str:
-    """Raises `ValueError` if a label is missing."""
-    return text[text.rindex(before) + len(before) : text.rindex(after) if after else None]
+    """Returns the text between two placeholders, or from one to the end. Raises `ValueError` if one is missing."""
+    start = text.rindex(before) + len(before)
+    end = text.rindex(after) if after else len(text)
+    return text[start:end]

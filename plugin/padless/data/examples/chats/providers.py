@@ -1,96 +1,127 @@
 """What each provider's fine-tuning files call things. Each adapter knows its own shapes, and gives None for others."""
 
 import json
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-Part = dict[str, Any]
+from padless.data.examples.chats.turns import Json, JsonObject
 
 
-class Piece(NamedTuple):
-    """One part of a message's content."""
+class Part(NamedTuple):
+    """One part of a message's content, whichever provider's shape it came in."""
 
-    kind: str  # text, reasoning, call or result.
-    value: Any  # A call is still as the row has it.
+    kind: Literal["text", "reasoning", "call", "result"]
+    value: Json  # A call is still as the row has it.
     call_id: str | None = None
     name: str | None = None
 
 
-def _either(values: dict[str, Any], *names: str) -> Any:
-    return next((values[name] for name in names if values.get(name) is not None), None)
+def first_given(values: JsonObject, *keys: str) -> Json:
+    """Returns the value of the first of these keys that is neither missing nor null, or else None."""
+    for key in keys:
+        if values.get(key) is not None:
+            return values[key]
+    return None
 
 
-def _openai_part(part: Part) -> Piece | None:
-    kind = str(part.get("type", "text"))
-    if kind.endswith("text") and "text" in part:
-        return Piece("reasoning" if part.get("thought") or kind.startswith("reasoning") else "text", part["text"])
+def _openai_part(given: JsonObject) -> Part | None:
+    kind = str(given.get("type", "text"))
+    if kind.endswith("text") and "text" in given:
+        is_reasoning = given.get("thought") or kind.startswith("reasoning")
+        return Part("reasoning" if is_reasoning else "text", given["text"])
     if kind in ("reasoning", "thinking"):
-        value = _either(part, kind, "text", "value", "content")
+        value = first_given(given, kind, "text", "value", "content")
         if isinstance(value, list):  # Mistral's is a list of text parts.
-            value = "".join(each.get("text", "") if isinstance(each, dict) else str(each) for each in value)
-        return Piece("reasoning", value)
-    return Piece("text", part["refusal"]) if kind == "refusal" and "refusal" in part else None
-
-
-def _llama_factory_part(part: Part) -> Piece | None:
-    kind = {"text": "text", "tool_call": "call"}.get(str(part.get("type")))
-    return Piece(kind, part["value"]) if kind and "value" in part else None
-
-
-def _anthropic_part(part: Part) -> Piece | None:
-    if part.get("type") in ("tool_use", "tool_call"):
-        return Piece("call", part)
-    if part.get("type") == "tool_result":
-        return Piece("result", _either(part, "content", "value") or "", part.get("tool_use_id"))
+            value = "".join(part.get("text", "") if isinstance(part, dict) else str(part) for part in value)
+        return Part("reasoning", value)
+    if kind == "refusal" and "refusal" in given:
+        return Part("text", given["refusal"])
     return None
 
 
-def _gemini_part(part: Part) -> Piece | None:
-    if (call := _either(part, "functionCall", "function_call")) is not None:
-        return Piece("call", {"args": {}, **call} if isinstance(call, dict) and set(call) <= {"name", "id"} else call)
-    if isinstance(result := _either(part, "functionResponse", "function_response"), dict):
-        return Piece("result", result.get("response", ""), result.get("id"), result.get("name"))
-    return None
-
-
-def _bedrock_part(part: Part) -> Piece | None:
-    if isinstance(call := part.get("toolUse"), dict):
-        return Piece("call", {"id" if key == "toolUseId" else key: value for key, value in call.items()})
-    if isinstance(result := part.get("toolResult"), dict):
-        return Piece("result", result.get("content", ""), result.get("toolUseId"))
-    if isinstance(reasoning := part.get("reasoningContent"), dict) and isinstance(reasoning.get("reasoningText"), dict):
-        return Piece("reasoning", reasoning["reasoningText"].get("text"))
-    return Piece("text", json.dumps(part["json"], ensure_ascii=False, default=str)) if set(part) == {"json"} else None
-
-
-_PART_ADAPTERS: list[Callable[[Part], Piece | None]] = [
-    *(_openai_part, _llama_factory_part, _anthropic_part, _gemini_part, _bedrock_part),
-]
-
-
-def read_part(part: Any) -> Piece | None:
-    if not isinstance(part, dict):
+def _llama_factory_part(given: JsonObject) -> Part | None:
+    if "value" not in given:
         return None
-    piece = next(filter(None, (adapter(part) for adapter in _PART_ADAPTERS)), None)
-    return None if piece and piece.kind in ("text", "reasoning") and not isinstance(piece.value, str) else piece
+    if given.get("type") == "text":
+        return Part("text", given["value"])
+    if given.get("type") == "tool_call":
+        return Part("call", given["value"])
+    return None
 
 
-def read_tool(tool: dict[str, Any]) -> list[dict[str, Any]]:
-    """In OpenAI's shape."""
+def _anthropic_part(given: JsonObject) -> Part | None:
+    if given.get("type") in ("tool_use", "tool_call"):
+        return Part("call", given)
+    if given.get("type") == "tool_result":
+        return Part("result", first_given(given, "content", "value") or "", given.get("tool_use_id"))
+    return None
+
+
+def _gemini_part(given: JsonObject) -> Part | None:
+    call = first_given(given, "functionCall", "function_call")
+    if call is not None:
+        has_no_arguments = isinstance(call, dict) and set(call) <= {"name", "id"}
+        return Part("call", {"args": {}, **call} if has_no_arguments else call)
+    result = first_given(given, "functionResponse", "function_response")
+    if isinstance(result, dict):
+        return Part("result", result.get("response", ""), result.get("id"), result.get("name"))
+    return None
+
+
+def _bedrock_part(given: JsonObject) -> Part | None:
+    if isinstance(call := given.get("toolUse"), dict):
+        return Part("call", _rename_keys(call, {"toolUseId": "id"}))
+    if isinstance(result := given.get("toolResult"), dict):
+        return Part("result", result.get("content", ""), result.get("toolUseId"))
+    reasoning = given.get("reasoningContent")
+    if isinstance(reasoning, dict) and isinstance(reasoning.get("reasoningText"), dict):
+        return Part("reasoning", reasoning["reasoningText"].get("text"))
+    if set(given) == {"json"}:
+        return Part("text", json.dumps(given["json"], ensure_ascii=False, default=str))
+    return None
+
+
+_ADAPTERS = (_openai_part, _llama_factory_part, _anthropic_part, _gemini_part, _bedrock_part)
+
+
+def read_part(given: Json) -> Part | None:
+    """Reads one entry of a message's content. Returns None for what cannot be trained as text, such as an image."""
+    if not isinstance(given, dict):
+        return None
+    for adapter in _ADAPTERS:
+        part = adapter(given)
+        if part is None:
+            continue
+        if part.kind in ("text", "reasoning") and not isinstance(part.value, str):
+            return None
+        return part
+    return None
+
+
+def read_tool(tool: JsonObject) -> list[JsonObject]:
+    """Returns the functions that one entry of a row's tools describes, in OpenAI's shape."""
     if "function" in tool:
         return [tool]
-    if isinstance(declared := _either(tool, "functionDeclarations", "function_declarations"), list):  # Gemini.
-        return [{"type": "function", "function": _lower_types(each)} for each in declared]
+    declarations = first_given(tool, "functionDeclarations", "function_declarations")  # Gemini.
+    if isinstance(declarations, list):
+        return [{"type": "function", "function": _lower_types(declaration)} for declaration in declarations]
     function = tool.get("toolSpec", tool)  # Bedrock.
     if isinstance(function, dict):
-        function = {"parameters" if key in ("input_schema", "inputSchema") else key: v for key, v in function.items()}
-        if isinstance(function.get("parameters"), dict) and set(function["parameters"]) == {"json"}:
-            function["parameters"] = function["parameters"]["json"]
+        function = _rename_keys(function, {"input_schema": "parameters", "inputSchema": "parameters"})
+        parameters = function.get("parameters")
+        if isinstance(parameters, dict) and set(parameters) == {"json"}:
+            function["parameters"] = parameters["json"]
     return [{"type": "function", "function": function}]
 
 
-def _lower_types(schema: Any) -> Any:
-    """Gemini writes JSON Schema's types in capitals."""
+def _rename_keys(values: JsonObject, new_names: dict[str, str]) -> JsonObject:
+    return {new_names.get(key, key): value for key, value in values.items()}
+
+
+def _lower_types(schema: Json) -> Json:
+    """Returns the schema with its types in lower case. Gemini writes JSON Schema's types in capitals."""
     if not isinstance(schema, dict):
         return schema
-    return {key: v.lower() if key == "type" and isinstance(v, str) else _lower_types(v) for key, v in schema.items()}
+    lowered = {key: _lower_types(value) for key, value in schema.items()}
+    if isinstance(schema.get("type"), str):
+        lowered["type"] = schema["type"].lower()
+    return lowered

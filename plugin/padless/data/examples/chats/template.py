@@ -2,13 +2,16 @@
 
 import datetime
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jinja2
 
+from padless.data.examples.chats.turns import JsonObject, Tools
 from padless.util.errors import BadRow, PadlessError, warn_once
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # For a tokenizer without a template Foundry uses ChatML, and so do we.
 _CHATML = (
@@ -23,19 +26,23 @@ _NOT_VARIABLES = {
 
 
 class ChatTemplate:
-    def __init__(self, given: str | None, variables: Mapping[str, Any], date: datetime.date, tokenizer: Any) -> None:
+    """The template that `chat_template` names, or else the tokenizer's, with the variables that all rows share."""
+
+    def __init__(
+        self, setting: str | None, variables: JsonObject, date: datetime.date, tokenizer: "PreTrainedTokenizerBase"
+    ) -> None:
         self._tokenizer = tokenizer
-        self._chosen = _read(given, tokenizer)
-        self.text = self._chosen or tokenizer.chat_template
-        self._variables = {"date_string": f"{date:%d %b %Y}", "strftime_now": date.strftime}
-        self._variables.update(variables)
+        self._override = _read_setting(setting, tokenizer)
+        # A tokenizer may have several templates, by name.
+        self.text: str | dict[str, str] | None = self._override or tokenizer.chat_template
+        self._variables = {"date_string": f"{date:%d %b %Y}", "strftime_now": date.strftime, **variables}
 
     def render(
-        self, messages: list[dict[str, Any]], tools: Any, variables: Mapping[str, Any], *, opens_reply: bool
+        self, messages: list[JsonObject], tools: Tools, row_variables: JsonObject, *, add_generation_prompt: bool
     ) -> str:
-        """`variables` are the row's own."""
-        for name in variables.keys() & _NOT_VARIABLES:
-            raise BadRow(f"`chat_template_kwargs.{name}` is not a variable of the template. Remove it.")
+        """Returns the text of these messages. Raises `BadRow` if the template refuses them."""
+        if reserved := row_variables.keys() & _NOT_VARIABLES:
+            raise BadRow(f"`chat_template_kwargs.{min(reserved)}` is not a variable of the template. Remove it.")
         if not self.text:
             warn_once(
                 "The tokenizer has no chat template, so chats are written as ChatML. `chat_template` sets another."
@@ -43,10 +50,10 @@ class ChatTemplate:
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
-                chat_template=self._chosen if self.text else _CHATML,
-                add_generation_prompt=opens_reply,
+                chat_template=self._override if self.text else _CHATML,
+                add_generation_prompt=add_generation_prompt,
                 tokenize=False,
-                **{"tools": tools, **self._variables, **variables},
+                **{"tools": tools, **self._variables, **row_variables},
             )
         except jinja2.TemplateSyntaxError as error:
             raise PadlessError(f"The chat template has an error on line {error.lineno}: {error}") from None
@@ -56,13 +63,13 @@ class ChatTemplate:
             ) from None
 
 
-def _read(given: str | None, tokenizer: Any) -> str | None:
-    """`chat_template` is a template, a file that holds one, or the name of one of the tokenizer's."""
-    if given is None or re.search(r"\{[{%]", given):
-        return given
-    if isinstance(tokenizer.chat_template, dict) and given in tokenizer.chat_template:
-        return tokenizer.chat_template[given]
+def _read_setting(setting: str | None, tokenizer: "PreTrainedTokenizerBase") -> str | None:
+    """Reads `chat_template`, which is a template, a file that holds one, or the name of one of the tokenizer's."""
+    if setting is None or re.search(r"\{[{%]", setting):
+        return setting
+    if isinstance(tokenizer.chat_template, dict) and setting in tokenizer.chat_template:
+        return tokenizer.chat_template[setting]
     try:
-        return Path(given).expanduser().read_text("utf-8-sig")
+        return Path(setting).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise PadlessError(f"`chat_template` is neither a Jinja template nor a UTF-8 file: {error}") from None

@@ -3,24 +3,32 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+Json = Any  # A value of a row, or a part of one, which nothing has checked yet.
+JsonObject = dict[str, Json]
+Tools = list[JsonObject] | None  # Descriptions of functions, in OpenAI's shape.
+
 
 class ToolCall(NamedTuple):
+    """A call that the assistant makes to a function."""
+
     name: str
-    arguments: dict[str, Any]
+    arguments: JsonObject
     id: str | None = None
-    extras: dict[str, Any] | None = None  # Keys that padless does not read, and that a template may.
+    extras: JsonObject | None = None  # Keys that padless does not read, and that a template may.
 
 
 @dataclass(slots=True)
 class Turn:
+    """One message of a chat, whichever schema it came in."""
+
     role: str  # system, user, assistant or tool.
     text: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
-    weight: float = 1.0  # Of a reply's loss. At 0 it is only context.
+    weight: float = 1.0  # The weight of a reply's loss. At 0 the reply is only context.
     think_block: str = ""  # The reasoning with its tags, if the row had it in front of the text.
-    extras: dict[str, Any] = field(default_factory=dict)
-    continues: bool = False  # It is a later part of a reply that was split, for a template that takes one call.
+    extras: JsonObject = field(default_factory=dict)  # Keys that padless does not read, and that a template may.
+    is_continuation: bool = False  # It is a later part of a reply that was split, for a template that takes one call.
 
     @property
     def is_reply(self) -> bool:
@@ -28,17 +36,30 @@ class Turn:
 
 
 class Conversation(NamedTuple):
+    """A row's turns, with the tools and variables that the chat template is given beside them."""
+
     turns: list[Turn]
-    tools: list[dict[str, Any]] | None = None
-    template_variables: dict[str, Any] | None = None
+    tools: Tools = None
+    template_variables: JsonObject | None = None
 
     def without_oldest(self, exchanges: int) -> "Conversation":
-        """An exchange begins with a user's turn. System turns stay."""
-        first = self.exchange_starts()[exchanges]
-        return self._replace(turns=[each for each in self.turns[:first] if each.role == "system"] + self.turns[first:])
+        """Returns the chat without this many of its first exchanges. System turns stay."""
+        first_kept = self.exchange_starts()[exchanges]
+        system_turns = [turn for turn in self.turns[:first_kept] if turn.role == "system"]
+        return self._replace(turns=system_turns + self.turns[first_kept:])
 
     def exchange_starts(self) -> list[int]:
-        """Where each begins, as far as a trained reply follows."""
-        last = max((place for place, turn in enumerate(self.turns) if turn.is_reply and turn.weight), default=0)
-        roles = [turn.role for turn in self.turns[:last]]
-        return [0] + [at for at in range(1, last) if roles[at] == "user" != roles[at - 1] and "assistant" in roles[:at]]
+        """Returns the index of the user's turn that begins each exchange, as far as a trained reply follows."""
+        trained = [index for index, turn in enumerate(self.turns) if turn.is_reply and turn.weight]
+        roles = [turn.role for turn in self.turns[: max(trained, default=0)]]
+        starts = [0]
+        for index in range(1, len(roles)):
+            is_new_request = roles[index] == "user" and roles[index - 1] != "user"
+            if is_new_request and "assistant" in roles[:index]:
+                starts.append(index)
+        return starts
+
+
+def reply_indices(turns: list[Turn]) -> list[int]:
+    """Returns the indices of the assistant's turns."""
+    return [index for index, turn in enumerate(turns) if turn.is_reply]

@@ -1,238 +1,307 @@
-"""A chat as text with its replies marked: whole where a scan agrees with the definition, else reply by reply."""
+"""A chat as text with its replies marked: whole where a scan finds what `ReplyFinder` would, else reply by reply."""
 
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from padless.data.examples.chats import probes
-from padless.data.examples.chats.definition import Definition, Reply
 from padless.data.examples.chats.dialect import Dialect
-from padless.data.examples.chats.markers import UNCLEAR, Markers
+from padless.data.examples.chats.markers import REPLIES_UNCLEAR, Markers
 from padless.data.examples.chats.probes import (
     CALL,
+    REASONED_CALL,
+    REASONED_REPLY,
     REPLY,
     RESULT,
     SYSTEM,
     USER,
-    Kind,
+    TurnKind,
     kind_of,
-    labels_in,
-    labels_of,
-    skeleton,
+    parse_placeholder,
+    placeholder,
+    placeholders_in,
+    placeholders_of,
+    probe_chat,
 )
+from padless.data.examples.chats.replies import Reply, ReplyFinder
 from padless.data.examples.chats.scan import Scanner, Span
 from padless.data.examples.chats.template import ChatTemplate
-from padless.data.examples.chats.turns import Conversation, Turn
+from padless.data.examples.chats.turns import Conversation, JsonObject, Tools, Turn, reply_indices
 from padless.util.errors import BadRow
 
 _REMEDY = "Set a `chat_template` that writes it, or take it out of the row."
 _STANDARD_RESULT_KEYS = ("tool_call_id", "name")
+# Replies that a template may write in several channels.
+_COMPOUND_REPLIES = (REASONED_REPLY, REPLY._replace(calls=1), REPLY._replace(calls=2), REASONED_CALL)
+
+_Shape = tuple[TurnKind, ...]  # The kind of each turn of a chat.
 
 
 class MarkedText(NamedTuple):
+    """The text of one sequence, with the characters and the weight of each reply in it."""
+
     text: str
     replies: list[Span]
     weights: list[float]  # A reply with 0 is only context.
 
 
-class _Verdict(NamedTuple):
+class _ShapeReport(NamedTuple):
     """What a template does with one shape of chat."""
 
     can_scan: bool
-    left_out: frozenset[str]  # The labels that a whole rendering lacks.
+    left_out: frozenset[str]  # The placeholders that a whole rendering lacks.
 
 
 class ChatWriter:
-    """For one template, with one set of variables."""
+    """Writes chats with one template and one set of variables, and marks their replies."""
 
-    def __init__(self, template: ChatTemplate, variables: dict[str, Any], added_tokens: set[str], eos: str) -> None:
+    def __init__(self, template: ChatTemplate, variables: JsonObject, added_tokens: set[str], eos: str) -> None:
         self._dialect = Dialect(template, variables)
         self._markers = Markers(self._dialect, added_tokens, eos)
-        self._definition = Definition(self._dialect, self._markers)
-        self._sample = functools.cache(self._sample_reply)
-        kinds = (Kind("assistant", True, thinks, calls) for thinks, calls in ((True, 0), (False, 1), (False, 2)))
-        samples = filter(None, (self._sample("user", kind) for kind in (*kinds, CALL._replace(has_reasoning=True))))
-        self._scanner = Scanner(self._dialect, self._markers, [each.text for each in samples])
-        self._verdict, self._agrees = functools.lru_cache(10_000)(self._judge), functools.cache(self._scan_agrees)
+        self._finder = ReplyFinder(self._dialect, self._markers)
+        # A probe's answer depends on the kinds of turns alone, so many chats share it.
+        self._sample_reply = functools.cache(self._probe_reply)
+        self._scan_agrees = functools.cache(self._probe_scan)
+        self._shape_report = functools.lru_cache(10_000)(self._probe_shape)
         self._keeps_history = functools.cache(self._probe_history)
+        samples = [self._sample_reply("user", kind) for kind in _COMPOUND_REPLIES]
+        self._scanner = Scanner(self._dialect, self._markers, [sample.text for sample in samples if sample])
 
-    def write(self, chat: Conversation, target_responses: str, ledger: Counter[str]) -> list[MarkedText]:
-        """One text, or one for each trained reply. `ledger` counts what is not trained as the row has it."""
-        self._count_unread_keys(chat.turns, ledger)
-        turns = self._dialect.arranged(chat.turns)
-        ledger.update(chats=1, split_calls=sum(turn.continues for turn in turns))
-        wanted = _trained_places(turns, target_responses, ledger)
-        if wanted and (turns[wanted[-1]].reasoning or not self._markers.closings):
-            turns = turns[: wanted[-1] + 1]  # What follows would make it history, without reasoning or a stop token.
+    def write(self, chat: Conversation, target_responses: str, counts: Counter[str]) -> list[MarkedText]:
+        """Returns one text, or one for each trained reply. What is not trained as the row has it goes in `counts`."""
+        self._count_unread_keys(chat.turns, counts)
+        turns = self._dialect.adapt(chat.turns)
+        counts.update(chats=1, split_calls=sum(turn.is_continuation for turn in turns))
+        trained = _trained_indices(turns, target_responses, counts)
+        if trained and (turns[trained[-1]].reasoning or not self._markers.closings):
+            turns = turns[: trained[-1] + 1]  # What follows would make it history, without reasoning or a stop token.
         shape = tuple(map(kind_of, turns))
-        self._check_tools(chat.tools, ledger)
-        ledger["reasoning_without_place"] += sum(not self._has_place(turns, place) for place in wanted)
-        is_rewritten = target_responses == "each" and not self._keeps_history(frozenset(shape), bool(chat.tools))
-        if not is_rewritten and (whole := self._whole(turns, shape, chat.tools, wanted, ledger)):
-            return [whole]
-        replies = [self.in_context(turns[: place + 1], chat.tools) for place in wanted]
-        self._check_nothing_is_left_out(shape, bool(chat.tools), wanted)
-        weights = [turns[place].weight for place in wanted]
-        if target_responses != "each" and replies and (chain := _as_one_text(replies, weights)):
-            return [chain]
-        texts = [_as_one_text([reply], [weight]) for reply, weight in zip(replies, weights, strict=True)]
-        return list(filter(None, texts)) or [MarkedText(self._dialect.render(turns, chat.tools), [], [])]
+        has_tools = bool(chat.tools)
+        self._check_tools(chat.tools, counts)
+        counts["reasoning_without_place"] += sum(not self._can_write_reasoning(turns, index) for index in trained)
+
+        needs_text_per_reply = target_responses == "each" and not self._keeps_history(frozenset(shape), has_tools)
+        if not needs_text_per_reply:
+            whole = self._write_whole(turns, shape, chat.tools, trained, counts)
+            if whole is not None:
+                return [whole]
+
+        replies = [self._reply_in_context(turns[: index + 1], chat.tools) for index in trained]
+        self._check_nothing_is_left_out(shape, has_tools, trained)
+        if not replies:
+            return [MarkedText(self._dialect.render(turns, chat.tools), [], [])]
+        weights = [turns[index].weight for index in trained]
+        if target_responses != "each" and _are_nested(replies):
+            return [_as_one_text(replies, weights)]
+        return [_as_one_text([reply], [weight]) for reply, weight in zip(replies, weights, strict=True)]
 
     def last_reply(self, chat: Conversation) -> Reply:
-        """The chat ends with it."""
-        turns = self._dialect.arranged(chat.turns)
+        """Returns the reply that this chat ends with, in the context that the model would have had."""
+        turns = self._dialect.adapt(chat.turns)
         self._check_tools(chat.tools, Counter())
         self._check_nothing_is_left_out(tuple(map(kind_of, turns)), bool(chat.tools), [len(turns) - 1])
-        return self.in_context(turns, chat.tools)
+        return self._reply_in_context(turns, chat.tools)
 
-    def in_context(self, turns: Sequence[Turn], tools: Any) -> Reply:
-        """The last turn, in the context that the model would have had, and with its reasoning."""
-        reply = self._definition.last_reply(turns, tools)
+    def _reply_in_context(self, turns: Sequence[Turn], tools: Tools) -> Reply:
+        """Returns the last turn, in the context that the model would have had, and with its reasoning."""
+        reply = self._finder.last_reply(turns, tools)
         if self._needs_reasoning_put_back(turns, len(turns) - 1):
-            return Reply(*self._definition.with_reasoning(reply.context, reply.text, turns[-1]), reply.added_stop)
+            context, text = self._finder.with_reasoning(reply.context, reply.text, turns[-1])
+            return Reply(context, text, reply.added_stop)
         return reply
 
-    def _whole(
-        self, turns: list[Turn], shape: tuple[Kind, ...], tools: Any, wanted: list[int], ledger: Counter[str]
+    def _write_whole(
+        self, turns: list[Turn], shape: _Shape, tools: Tools, trained: list[int], counts: Counter[str]
     ) -> MarkedText | None:
-        messages, places = self._dialect.messages(turns), [at for at, turn in enumerate(turns) if turn.is_reply]
+        """Renders the chat once and scans it for replies. Returns None where the scan cannot be trusted."""
+        messages = self._dialect.messages(turns)
         text = self._dialect.render_messages(messages, tools)
-        verdict = self._verdict(shape, bool(tools))
-        if not verdict.can_scan or len(spans := self._scanner.spans(messages, tools, text)) != len(places):
+        report = self._shape_report(shape, bool(tools))
+        if not report.can_scan:
             return None
-        if spans[-1][1] == len(text):
-            reply, stop = self._markers.closed(text[spans[-1][0] :], is_call=bool(turns[places[-1]].calls))
-            text += stop
-            spans[-1] = spans[-1][0], spans[-1][0] + len(reply + stop)
-        lost = [at for at in wanted if {probes.label(at), probes.label(at, "thought")} & verdict.left_out]
-        if lost and lost[-1] == places[-1] and self._needs_reasoning_put_back(turns, lost.pop()):
-            start, end = spans[-1]
-            context, reply = self._definition.with_reasoning(text[:start], text[start:end], turns[places[-1]])
-            text, spans[-1] = context + reply + text[end:], (len(context), len(context + reply))
-        ledger["reasoning_dropped"] += sum(self._has_place(turns, at) for at in lost)
-        trained = set(wanted)
-        return MarkedText(text, spans, [turns[at].weight * (at in trained) for at in places])
+        replies = reply_indices(turns)
+        spans = self._scanner.spans(messages, tools, text)
+        if len(spans) != len(replies):
+            return None
 
-    def _sample_reply(self, after: str, kind: Kind) -> Reply | None:
-        with contextlib.suppress(BadRow):
-            return self._definition.last_reply(skeleton(_shortest_chat(after, kind)), None)
-        return None
+        last = replies[-1]
+        start, end = spans[-1]
+        if end == len(text):
+            reply, added_stop = self._markers.close_reply(text[start:], is_call=bool(turns[last].calls))
+            text += added_stop
+            end = start + len(reply) + len(added_stop)
+        stripped = [index for index in trained if {placeholder(index), placeholder(index, "thought")} & report.left_out]
+        if last in stripped:
+            stripped.remove(last)
+            if self._needs_reasoning_put_back(turns, last):
+                context, reply = self._finder.with_reasoning(text[:start], text[start:end], turns[last])
+                text = context + reply + text[end:]
+                start, end = len(context), len(context) + len(reply)
+        spans[-1] = start, end
+        counts["reasoning_dropped"] += sum(self._can_write_reasoning(turns, index) for index in stripped)
+        trained_set = set(trained)
+        return MarkedText(text, spans, [turns[index].weight if index in trained_set else 0.0 for index in replies])
 
-    def _is_written_when_last(self, shape: Sequence[Kind], place: int, part: str) -> bool:
-        after = shape[place - 1].role if place else "user"
-        sample = self._sample(after, shape[place])
-        return sample is not None and probes.label(len(_shortest_chat(after, REPLY)) - 1, part) in sample.text
+    def _probe_reply(self, previous_role: str, kind: TurnKind) -> Reply | None:
+        """Returns a reply of this kind at the end of a short chat, or None if the template cannot write one."""
+        try:
+            return self._finder.last_reply(probe_chat(_shortest_chat(previous_role, kind)), None)
+        except BadRow:
+            return None
 
-    def _strips_reasoning(self, turns: Sequence[Turn], place: int) -> bool:
-        """Even from the last reply."""
-        kinds = [kind_of(turn) for turn in turns[max(place - 1, 0) : place + 1]]
-        return bool(turns[place].reasoning) and not self._is_written_when_last(kinds, len(kinds) - 1, "thought")
+    def _is_written_when_last(self, shape: Sequence[TurnKind], index: int, part: str) -> bool:
+        """Whether the template writes this part of a reply when that reply ends the chat."""
+        previous_role = _role_before(shape, index)
+        sample = self._sample_reply(previous_role, shape[index])
+        index_in_sample = len(_shortest_chat(previous_role, REPLY)) - 1
+        return sample is not None and placeholder(index_in_sample, part) in sample.text
 
-    def _needs_reasoning_put_back(self, turns: Sequence[Turn], place: int) -> bool:
-        return self._dialect.has_think_tags and self._strips_reasoning(turns, place)
+    def _strips_reasoning(self, turns: Sequence[Turn], index: int) -> bool:
+        """Whether this turn has reasoning that the template strips even from the last reply."""
+        if not turns[index].reasoning:
+            return False
+        kinds = [kind_of(turn) for turn in turns[max(index - 1, 0) : index + 1]]
+        return not self._is_written_when_last(kinds, len(kinds) - 1, "thought")
 
-    def _has_place(self, turns: Sequence[Turn], place: int) -> bool:
-        return self._dialect.has_think_tags or not self._strips_reasoning(turns, place)
+    def _needs_reasoning_put_back(self, turns: Sequence[Turn], index: int) -> bool:
+        return self._dialect.has_think_tags and self._strips_reasoning(turns, index)
 
-    def _scan_agrees(self, after: str, kind: Kind) -> bool:
-        """On a reply of this kind at the end of a short chat."""
-        turns, sample = skeleton(_shortest_chat(after, kind)), self._sample(after, kind)
+    def _can_write_reasoning(self, turns: Sequence[Turn], index: int) -> bool:
+        return self._dialect.has_think_tags or not self._strips_reasoning(turns, index)
+
+    def _probe_scan(self, previous_role: str, kind: TurnKind) -> bool:
+        """Whether a scan and `ReplyFinder` agree on a reply of this kind at the end of a short chat."""
+        sample = self._sample_reply(previous_role, kind)
         if sample is None:
             return False
-        text = self._dialect.render(turns)
-        spans = self._scanner.spans([], None, text)
-        return bool(spans) and text[slice(*spans[-1])].strip() == sample.text.strip()
+        text = self._dialect.render(probe_chat(_shortest_chat(previous_role, kind)))
+        spans = self._scanner.scan(text)
+        if not spans:
+            return False
+        start, end = spans[-1]
+        return text[start:end].strip() == sample.text.strip()
 
-    def _judge(self, shape: tuple[Kind, ...], has_tools: bool) -> _Verdict:
-        """With a label in place of each text, each reply's span must hold its own labels and no others."""
-        turns = skeleton(shape)
-        text = self._dialect.try_render(turns, probes.TOOLS if has_tools else None) or ""
-        written, places = labels_in(text), [at for at, kind in enumerate(shape) if kind.role == "assistant"]
-        left_out = frozenset(each for turn in turns for each in labels_of(turn)) - written
-        spans = self._scanner.spans([], None, text)
+    def _probe_shape(self, shape: _Shape, has_tools: bool) -> _ShapeReport:
+        """Scans a probe of this shape. Each reply's span must hold its own placeholders and no others."""
+        turns = probe_chat(shape)
+        text = self._dialect.try_render(turns, _probe_tools(has_tools)) or ""
+        written = placeholders_in(text)
+        left_out = frozenset(placeholders_of(*turns) - written)
+        replies = reply_indices(turns)
+        scanned = [placeholders_in(text[start:end]) for start, end in self._scanner.scan(text)]
+        expected = [placeholders_of(turns[index]) & written for index in replies]
         can_scan = (
-            [labels_in(text[start:end]) for start, end in spans] == [labels_of(turns[at]) & written for at in places]
-            and all(self._agrees(shape[at - 1].role if at else "user", shape[at]) for at in places)
-            and all(self._may_be_left_out(shape, each) for each in left_out)
+            scanned == expected
+            and all(self._scan_agrees(_role_before(shape, index), shape[index]) for index in replies)
+            and all(self._may_be_left_out(shape, word) for word in left_out)
         )
-        return _Verdict(can_scan, left_out)
+        return _ShapeReport(can_scan, left_out)
 
-    def _may_be_left_out(self, shape: Sequence[Kind], label: str) -> bool:
-        """Reasoning may, which is counted. So may a call's text, where the template treats that as reasoning."""
-        place, part, _ = probes.LABEL.findall(label)[0]
-        is_a_calls_text = part == "text" and shape[int(place)].calls > 0
-        return part == "thought" or (is_a_calls_text and self._is_written_when_last(shape, int(place), part))
+    def _may_be_left_out(self, shape: _Shape, word: str) -> bool:
+        """Whether a template may omit what this placeholder stands for.
 
-    def _check_nothing_is_left_out(self, shape: tuple[Kind, ...], has_tools: bool, wanted: list[int]) -> None:
-        shape = shape[: wanted[-1] + 1] if wanted else ()
-        turns = skeleton(shape)
-        written = labels_in("".join(self.in_context(turns, probes.TOOLS if has_tools else None))) if turns else set()
-        for place, turn in enumerate(turns):
-            for label in sorted(labels_of(turn) - written, key=lambda each: "call" not in each):
-                if not self._may_be_left_out(shape, label):
-                    what = "the text" if "text" in label else "a tool call"
-                    raise BadRow(f"The chat template leaves out {what} of message {place + 1} ({turn.role}). {_REMEDY}")
-            if place in wanted and place and not self._sample(shape[place - 1].role, shape[place]):
-                raise BadRow(UNCLEAR)
+        It may omit reasoning, which is counted, and a call's text, where it treats that as reasoning.
+        """
+        index, part = parse_placeholder(word)
+        if part == "text" and shape[index].calls:
+            return self._is_written_when_last(shape, index, part)
+        return part == "thought"
 
-    def _probe_history(self, kinds: frozenset[Kind], has_tools: bool) -> bool:
+    def _check_nothing_is_left_out(self, shape: _Shape, has_tools: bool, trained: list[int]) -> None:
+        if not trained:
+            return
+        shape = shape[: trained[-1] + 1]
+        turns = probe_chat(shape)
+        written = placeholders_in(self._reply_in_context(turns, _probe_tools(has_tools)).with_context)
+        for index, turn in enumerate(turns):
+            calls_first = sorted(placeholders_of(turn) - written, key=lambda word: "call" not in word)
+            for word in calls_first:
+                if not self._may_be_left_out(shape, word):
+                    what = "the text" if "text" in word else "a tool call"
+                    raise BadRow(f"The chat template leaves out {what} of message {index + 1} ({turn.role}). {_REMEDY}")
+            if index > 0 and index in trained and self._sample_reply(shape[index - 1].role, shape[index]) is None:
+                raise BadRow(REPLIES_UNCLEAR)
+
+    def _probe_history(self, kinds: frozenset[TurnKind], has_tools: bool) -> bool:
         """Whether replies of these kinds stay as they were generated, whatever follows them."""
-        shape = [SYSTEM] * (SYSTEM in kinds)
-        for kind in 2 * sorted(each for each in kinds if each.role == "assistant"):
-            shape += [USER, kind, *[RESULT] * kind.calls, *[REPLY] * (kind.calls > 0)]
-        turns, tools = skeleton([*shape, USER, REPLY]), probes.TOOLS if has_tools else None
+        shape = [SYSTEM] if SYSTEM in kinds else []
+        reply_kinds = sorted(kind for kind in kinds if kind.role == "assistant")
+        for kind in 2 * reply_kinds:
+            shape += [USER, kind]
+            if kind.calls:
+                shape += [RESULT] * kind.calls + [REPLY]
+        turns = probe_chat([*shape, USER, REPLY])
+        tools = _probe_tools(has_tools)
         try:
             whole = self._dialect.render(turns, tools) + self._markers.stop
-            replies = [self.in_context(turns[: at + 1], tools) for at, turn in enumerate(turns) if turn.is_reply]
+            replies = [self._reply_in_context(turns[: index + 1], tools) for index in reply_indices(turns)]
         except BadRow:
             return False
-        return all(whole.startswith("".join(reply)) for reply in replies)
+        return all(whole.startswith(reply.with_context) for reply in replies)
 
     @functools.cached_property
     def _writes_tools(self) -> bool:
-        return probes.TOOL_NAME in self._dialect.render(skeleton([USER]), probes.TOOLS, opens_reply=True)
+        return probes.TOOL_NAME in self._dialect.render(probe_chat([USER]), probes.TOOLS, add_generation_prompt=True)
 
-    def _check_tools(self, tools: Any, ledger: Counter[str]) -> None:
+    def _check_tools(self, tools: Tools, counts: Counter[str]) -> None:
         if tools and not self._writes_tools:
             if not self._dialect.takes_calls:
                 raise BadRow(f"The chat template leaves out the field `tools`. {_REMEDY}")
-            ledger["tools_without_place"] += 1
+            counts["tools_without_place"] += 1
 
-    def _count_unread_keys(self, turns: list[Turn], ledger: Counter[str]) -> None:
+    def _count_unread_keys(self, turns: list[Turn], counts: Counter[str]) -> None:
         for turn in turns:
             for key in turn.extras:
-                if not (turn.role == "tool" and key in _STANDARD_RESULT_KEYS) and not self._dialect.reads_key(
-                    turn, key
-                ):
-                    ledger[f"unread:{key}"] += 1
-            for key in (key for call in turn.calls for key in call.extras or ()):
-                ledger[f"unread:{key}"] += not self._dialect.reads_call_key(key)
+                is_standard = turn.role == "tool" and key in _STANDARD_RESULT_KEYS
+                if not is_standard and not self._dialect.reads_key(turn, key):
+                    counts[f"unread:{key}"] += 1
+            for call in turn.calls:
+                for key in call.extras or ():
+                    counts[f"unread:{key}"] += not self._dialect.reads_call_key(key)
 
 
-def _shortest_chat(after: str, kind: Kind) -> list[Kind]:
-    return [USER, CALL, RESULT, kind] if after == "tool" else [USER, kind]
+def _probe_tools(has_tools: bool) -> Tools:
+    return probes.TOOLS if has_tools else None
 
 
-def _trained_places(turns: list[Turn], target_responses: str, ledger: Counter[str]) -> list[int]:
-    wanted = [place for place, turn in enumerate(turns) if turn.is_reply and turn.weight]
-    firsts = [place for place in wanted if not turns[place].continues]
-    if target_responses == "last" and firsts:
-        ledger["unused_replies"] += len(firsts) - 1
-        wanted = wanted[wanted.index(firsts[-1]) :]
-    ledger["empty_replies"] += sum(
-        not (turns[at].text.strip() or turns[at].calls or turns[at].reasoning) for at in wanted
-    )
-    return wanted
+def _role_before(shape: Sequence[TurnKind], index: int) -> str:
+    return shape[index - 1].role if index else "user"
 
 
-def _as_one_text(replies: list[Reply], weights: list[float]) -> MarkedText | None:
-    """None unless the last reply's context holds each earlier one as it was generated."""
-    text, spans = "".join(replies[-1]), []
+def _shortest_chat(previous_role: str, kind: TurnKind) -> list[TurnKind]:
+    return [USER, CALL, RESULT, kind] if previous_role == "tool" else [USER, kind]
+
+
+def _trained_indices(turns: list[Turn], target_responses: str, counts: Counter[str]) -> list[int]:
+    """Returns the indices of the replies to train, and counts those that are passed over or empty."""
+    trained = [index for index, turn in enumerate(turns) if turn.is_reply and turn.weight]
+    reply_starts = [index for index in trained if not turns[index].is_continuation]
+    if target_responses == "last" and reply_starts:
+        counts["unused_replies"] += len(reply_starts) - 1
+        trained = [index for index in trained if index >= reply_starts[-1]]
+    counts["empty_replies"] += sum(_is_empty(turns[index]) for index in trained)
+    return trained
+
+
+def _is_empty(turn: Turn) -> bool:
+    return not (turn.text.strip() or turn.calls or turn.reasoning)
+
+
+def _are_nested(replies: list[Reply]) -> bool:
+    """Whether the last reply's context holds each earlier one as it was generated."""
+    text = replies[-1].with_context
+    return all(text.startswith(reply.context + reply.text) for reply in replies)
+
+
+def _as_one_text(replies: list[Reply], weights: list[float]) -> MarkedText:
+    """Marks replies that are nested in the text of the last one."""
+    text = replies[-1].with_context
+    spans = []
     for reply in replies:
-        if not text.startswith(reply.context + reply.text):
-            return None
-        end = len(reply.context + reply.text)
-        spans.append((len(reply.context), end + len(reply.added_stop) * text.startswith(reply.added_stop, end)))
+        start = len(reply.context)
+        end = start + len(reply.text)
+        if text.startswith(reply.added_stop, end):
+            end += len(reply.added_stop)
+        spans.append((start, end))
     return MarkedText(text, spans, weights)
