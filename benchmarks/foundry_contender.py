@@ -36,8 +36,8 @@ class TakeTurns(Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         TURNS.count_tokens_of(state.model.model)
         start = TURNS.now()
-        if hasattr(state.model, "meet_loaders"):
-            state.model.meet_loaders([state.train_dataloader.dataset], state)
+        if hasattr(state.model, "set_up_pairs"):
+            state.model.prepare_objective([state.train_dataloader.dataset], state)
         self._reference_seconds = TURNS.now() - start
 
     def before_dataloader(self, state: State, logger: Logger) -> None:

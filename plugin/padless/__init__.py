@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from padless.integrations.composer.preference import DPO as DPO
     from padless.integrations.composer.preference import RewardModel as RewardModel
     from padless.model.flat_model import FlatModel as FlatModel
+    from padless.model.objective import FlatOutput as FlatOutput
+    from padless.model.scores import Scores as Scores
     from padless.objectives.flat_models import FlatDPO as FlatDPO
     from padless.objectives.flat_models import FlatReward as FlatReward
+    from padless.objectives.pairs import PairOutput as PairOutput
     from padless.util.errors import PadlessError as PadlessError
 
 _MODULES = {
@@ -25,11 +28,14 @@ _MODULES = {
     "DPO": "padless.integrations.composer.preference",
     "FlatDPO": "padless.objectives.flat_models",
     "FlatModel": "padless.model.flat_model",
+    "FlatOutput": "padless.model.objective",
     "FlatReward": "padless.objectives.flat_models",
     "GenerationEval": "padless.integrations.composer.generation_eval",
     "Monitor": "padless.integrations.composer.monitor",
     "PadlessError": "padless.util.errors",
+    "PairOutput": "padless.objectives.pairs",
     "RewardModel": "padless.integrations.composer.preference",
+    "Scores": "padless.model.scores",
     "Step": "padless.batching.steps",
     "Steps": "padless.batching.steps",
     "build_finetuning_loader": "padless.integrations.composer.data_spec",

@@ -135,7 +135,7 @@ def test_a_router_loss_counts_real_tokens_and_filler_adds_nothing(name):
     model = build(name, output_router_logits=True, router_aux_loss_coef=0.5)
     wrapped, batch = FlatModel(model), flat_batch(UNRELATED[:1])
     expected = model(input_ids=batch["input_ids"], labels=batch["labels"], output_router_logits=True)
-    wrapped.runner.token_multiple = 16
+    wrapped.scorer.token_multiple = 16
     found = wrapped(batch)
     torch.testing.assert_close((found.loss, found.router_loss), (expected.loss, 0.5 * expected.aux_loss))
     assert wrapped(flat_batch([([0, 0], [-100, -100])])).loss == 0

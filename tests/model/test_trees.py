@@ -79,7 +79,22 @@ def test_a_model_that_will_not_share_gets_no_such_microbatch_and_always_makes_it
     assert always(microbatch).loss != always(microbatch).loss
     assert always(flat_batch(RELATED)).computed_tokens == 44
     assert len(step_behind_a_prefix(numbers, 32, model=careful)) == 32
-    assert len(step_behind_a_prefix(numbers, 32, model=careful, evaluation=True)) == 1
+    assert len(step_behind_a_prefix(numbers, 32, model=careful.eval(), evaluation=True)) == 1
+
+
+@pytest.mark.parametrize(("lora_dropout", "microbatches"), [(0.1, 32), (0.0, 1)])
+def test_the_loader_and_a_peft_model_agree_on_whether_dropout_is_on(numbers, caplog, lora_dropout, microbatches):
+    peft = pytest.importorskip("peft")
+    # As after `from_pretrained`, the model is in eval mode, and only the modules that PEFT adds are training.
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_dropout=lora_dropout)
+    wrapped = FlatModel(peft.get_peft_model(tiny_model("llama", attention_dropout=0.1).eval(), config))
+    step = step_behind_a_prefix(numbers, 32, model=wrapped)
+    assert len(step) == microbatches
+    assert max(wrapped(microbatch).computed_tokens for microbatch in step) <= 200
+    assert "more memory than its budget" not in caplog.text
+    assert len(step_behind_a_prefix(numbers, 32, model=wrapped.train())) == 32
+    (microbatch,) = step_behind_a_prefix(numbers, 32, model=wrapped.eval())
+    assert wrapped(microbatch).computed_tokens == 196
 
 
 def test_ranks_are_balanced_by_their_trees_and_make_as_many_microbatches(numbers):

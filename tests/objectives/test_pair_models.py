@@ -90,7 +90,7 @@ def test_a_reward_model_scores_as_transformers_does(numbers, architecture, pad):
     )
     plain, model = copy.deepcopy(inner), padless.FlatReward(inner).train()
     found = backward(model, steps_of(numbers))
-    assert model.runner.abilities.shares_prefixes
+    assert model.scorer.abilities.shares_prefixes
     assert_same(found, model, sum(reward_loss(plain, row) for row in ROWS) / 7, plain)
 
 

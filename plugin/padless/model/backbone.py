@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
@@ -12,96 +12,120 @@ from padless.model.loss import LogitRules
 from padless.model.patching import Patch
 from padless.util.errors import PadlessError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class Backbone(ABC):
-    """`model` is `inner` in whatever wraps it at the time, such as FSDP or LoRA."""
+    """Says how one family of models is run on a tree, and what its members allow.
 
-    predicts_tokens = True
-    longest_sequence: int | None = None  # Where positions are learned.
+    `inner` is the model itself. Where a method takes a `model`, that is `inner` in whatever wraps it at the time, such
+    as FSDP or LoRA.
+    """
+
+    predicts_tokens = True  # A classifier does not.
+    longest_sequence: int | None = None  # The limit of a model whose positions are learned.
     longest_sharing: int | None = None  # Longer sequences get other rotary frequencies, in their prefixes too.
 
-    def __init__(self, inner: nn.Module) -> None:
+    def __init__(self, inner: "PreTrainedModel") -> None:
         self.inner, self.config = inner, inner.config
         self.checkpoint_patches: list[Patch] = []
 
     @abstractmethod
     def patches(self, inputs: FlatInputs) -> list[Patch]:
-        """What keeps attention within sequences."""
+        """Return the patches that keep attention within sequences."""
 
     @abstractmethod
-    def arguments(self, inputs: FlatInputs) -> dict[str, Any]:
-        """Of the model's `forward`."""
+    def arguments(self, inputs: FlatInputs) -> dict[str, object]:
+        """Return the arguments of the model's `forward`."""
 
     @abstractmethod
     def call_unchanged(self, model: nn.Module, input_ids: Tensor, *, is_fused: bool) -> Tensor:
-        """The logits of ordinary rows, by the model's own attention: eager, or a fused one if it has that."""
+        """Return the logits of ordinary rows, by the model's own attention: eager, or a fused one if it has that."""
 
     def fall_back(self) -> bool:
-        """Take a slower and more general way to keep sequences apart, if there is one."""
+        """Take a slower and more general way to keep sequences apart, and tell whether there was one."""
         return False
 
-    def start_afresh(self) -> None:  # noqa: B027
-        """Undo `fall_back`."""
+    def undo_fall_back(self) -> None:  # noqa: B027
+        """Return to the fastest way to keep sequences apart."""
 
     def shrunk_limits(self) -> list[Patch]:
-        """What makes windows and chunks so short that a few tokens reach beyond them."""
+        """Return patches that make windows and chunks so short that a few tokens reach beyond them."""
         return []
 
     def router_loss_weight(self) -> float:
+        """Return the factor with which the stock model adds its router's loss to its own."""
         return 0.0
 
     def head(self) -> nn.Module:
+        """Return the module that turns hidden states into logits, without FSDP1's wrapper."""
         head = self.inner.get_output_embeddings()
         return getattr(head, "_fsdp_wrapped_module", head)
 
     def head_forward(self) -> Callable[[Tensor], Tensor]:
+        """Return the head's own function, which can still be called while `replace_head` holds."""
         return self.head().forward
 
     def replace_head(self, replacement: Callable[[Tensor], Tensor]) -> Patch:
+        """Return the patch that has the model call `replacement` on its last hidden states."""
         return self.head(), "forward", replacement
 
     def has_plain_head(self) -> bool:
+        """Tell whether the head is one matrix product, on the device of the hidden states."""
         return type(self.head()).forward is nn.Linear.forward and not hasattr(self.inner, "hf_device_map")
 
     def logit_rules(self) -> tuple[LogitRules, list[Patch]]:
-        """What the model does after its head, and the patches that stop it from doing so."""
+        """Return what the model does after its head, and the patches that stop it from doing so."""
         model, config = self.inner, self.config
         scale = (getattr(model, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
-        neutral = self._neutral_logit_settings()
-        patches = [(each, name, neutral[name]) for each in (model, config) for name in neutral if name in vars(each)]
+        patches: list[Patch] = []
+        for name, neutral in self._neutral_logit_settings().items():
+            patches += [(owner, name, neutral) for owner in (model, config) if name in vars(owner)]
         return LogitRules(scale, getattr(config, "final_logit_softcapping", None)), patches
 
-    def _neutral_logit_settings(self) -> dict[str, Any]:
+    def _neutral_logit_settings(self) -> dict[str, float | None]:
         return {"logit_scale": 1, "logits_scaling": 1, "final_logit_softcapping": None}
 
     @property
     def has_router_loss(self) -> bool:
+        """Whether the model adds a loss that balances its experts."""
         return bool(getattr(self.config, "output_router_logits", False))
 
-    def why_not_share(self, is_training: bool, *, minds_dropout: bool = True) -> str | None:
-        """Why a prefix that is computed once would not give each sequence its own result."""
-        if not is_training:
-            return None
-        if self.has_router_loss:
+    def why_never_share(self) -> str | None:
+        """Say why this model cannot compute a prefix once for several sequences, in any mode."""
+        return None
+
+    def why_not_share_now(self, *, minds_dropout: bool) -> str | None:
+        """Say why, in training, a prefix that is computed once would not give each sequence its own result.
+
+        Each module is asked for its own mode, since PEFT adds modules in training mode to a model in eval mode.
+        """
+        if self.has_router_loss and any(module.training for module in self.inner.modules()):
             return "the model has a router loss, which counts every token"
-        if minds_dropout and any(getattr(module, name) for module, name in self._dropout_rates):
+        if minds_dropout and any(module.training and getattr(module, name) for module, name in self._dropout_rates):
             return "each sequence draws its own dropout (`share_prefixes: always` draws once for a shared prefix)"
         return None
 
     def switch_off_dropout(self) -> None:
-        """For good, and without touching the config that is saved."""
+        """Set every dropout rate to zero for good, without touching the config that is saved."""
         for module, name in self._dropout_rates:
             setattr(module, name, 0.0)
 
     @cached_property
     def _dropout_rates(self) -> list[tuple[nn.Module, str]]:
-        """Each as a module and its attribute. A router's jitter counts too."""
-        modules = list(self.inner.modules())
-        numbers = [(each, name) for each in modules for name, value in vars(each).items() if isinstance(value, float)]
-        named = [(each, name) for each, name in numbers if "drop" in name or "jitter" in name]
-        return named + [(each, "p") for each in modules if isinstance(each, nn.Dropout)]
+        """Every dropout rate, as a module and the name of its attribute. A router's jitter counts too."""
+        rates: list[tuple[nn.Module, str]] = []
+        for module in self.inner.modules():
+            if isinstance(module, nn.Dropout):
+                rates.append((module, "p"))
+            for name, value in vars(module).items():
+                if isinstance(value, float) and ("drop" in name or "jitter" in name):
+                    rates.append((module, name))
+        return rates
 
     def refusal(self, cause: str) -> PadlessError:
+        """Return the error for a model that cannot be run on flat rows."""
         return PadlessError(
             f"{type(self.inner).__name__} cannot train on padding-free batches: {cause}. Give the loaders "
             "`collator: padded`, which suits any model."

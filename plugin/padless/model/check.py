@@ -2,189 +2,122 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from padless.batching.flat import flat_bounds
-from padless.batching.layout import LayoutOptions
+from padless.batching.flat import Batch, flat_bounds
+from padless.batching.layout import HostCopy, Layout, LayoutOptions
 from padless.batching.tree import Tree
 from padless.model.attention.reference import TOLERANCES, kernel_error
 from padless.model.backbone import Backbone
-from padless.model.device import autocast_dtype, is_out_of_memory, is_sharded
-from padless.model.flat_pass import FlatPass
-from padless.model.inputs import FlatInputs
+from padless.model.device import autocast_dtype, is_out_of_memory, is_sharded, to_device
+from padless.model.flat_pass import run_pass
+from padless.model.heads import ChunkedLossHead, LogitsHead
+from padless.model.inputs import FlatInputs, targets_of
 from padless.model.patching import Patch, patched_attributes
 from padless.util.errors import PadlessError, warn_once
 
 _LENGTHS = [12, 7, 11]
-_COMMON_PREFIX = 8  # Of the first and the last.
+_COMMON_PREFIX = 8  # The tokens that the first and the last sequence have in common.
 _LEAST_TOLERANCE = 1e-3
 _NOISE_FACTOR = 3
+_CHANGES_ITS_LOGITS = "the model does something of its own to its logits"
 
 
 class Abilities(NamedTuple):
+    """The shortcuts that the check has found to be exact for a model."""
+
     shares_prefixes: bool
-    why_not_chunk: str | None
+    why_not_chunk: str | None  # None if the loss can be computed a chunk of logits at a time.
 
 
 class _Result(NamedTuple):
-    logits: list[Tensor]  # For each sequence.
-    gradient: Tensor | None  # Of the loss, for the embedding of each token computed.
+    logits: list[Tensor]  # One tensor for each sequence.
+    gradient: Tensor | None  # The loss's gradient for the embedding of each computed token.
+
+
+class _Distances(NamedTuple):
+    logits: float
+    gradients: float
 
 
 def check(backbone: Backbone, model: nn.Module, device: torch.device, token_multiple: int) -> Abilities:
-    """Refuses a model that leaks, and says which shortcuts are exact. It draws no random number."""
+    """Refuse a model that leaks, and say which shortcuts are exact. The check draws no random number."""
     modules = list(model.modules())
-    patches: list[Patch] = [(each, "training", False) for each in modules]
-    patches += [(each, "checkpoint_fn", _call) for each in modules if "checkpoint_fn" in vars(each)]
-    backbone.start_afresh()
+    patches: list[Patch] = [(module, "training", False) for module in modules]
+    patches += [(module, "checkpoint_fn", _call) for module in modules if "checkpoint_fn" in vars(module)]
+    backbone.undo_fall_back()
     try:
         with torch.inference_mode(False), patched_attributes(*patches):
-            return _find_abilities(backbone, _Check(backbone, model, device, token_multiple))
+            return _find_abilities(backbone, _Comparison(backbone, model, device, token_multiple))
     finally:
         torch.clear_autocast_cache()  # It holds copies of the weights that lead no gradient back.
 
 
-def _call(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _call(function: Callable[..., object], *arguments: object, **keywords: object) -> object:
     return function(*arguments, **keywords)
 
 
-def _find_abilities(backbone: Backbone, trial: "_Check") -> Abilities:
-    causes = []
+def _find_abilities(backbone: Backbone, comparison: "_Comparison") -> Abilities:
+    """Try the backbone's ways of keeping sequences apart, from the fastest, until one passes."""
+    first_cause = None
     while True:
         try:
-            abilities = trial.run()
+            abilities = comparison.run()
         except Exception as error:
             if isinstance(error, PadlessError) or is_out_of_memory(error):
                 raise
-            causes.append(str(error) if isinstance(error, NotImplementedError) else f"a flat row fails with {error!r}")
+            cause = str(error) if isinstance(error, NotImplementedError) else f"a flat row fails with {error!r}"
+            first_cause = first_cause or cause
             if not backbone.fall_back():
-                raise backbone.refusal(causes[0]) from error
+                raise backbone.refusal(first_cause) from error
         else:
-            if causes:
-                warn_once(f"The model's own attention is run on each sequence, which is slower, since {causes[0]}.")
+            if first_cause:
+                warn_once(f"The model's own attention is run on each sequence, which is slower, since {first_cause}.")
             return abilities
 
 
-class _Check:
-    """Raises `NotImplementedError` for what does not match."""
+class _Comparison:
+    """Runs three short sequences alone and together. It raises `NotImplementedError` for what does not match."""
 
     def __init__(self, backbone: Backbone, model: nn.Module, device: torch.device, token_multiple: int) -> None:
         self._backbone, self._model, self._device, self._token_multiple = backbone, model, device, token_multiple
         self._vocabulary = backbone.config.vocab_size
-        self._lengths = [-(-each // token_multiple) * token_multiple for each in _LENGTHS]
+        self._lengths = [length + -length % token_multiple for length in _LENGTHS]
         tokens = (np.arange(sum(self._lengths)) * 37 + 11) % self._vocabulary
         self._sequences = np.split(tokens, np.cumsum(self._lengths[:-1]))
         self._sequences[2][:_COMMON_PREFIX] = self._sequences[0][:_COMMON_PREFIX]
         # A backward pass of its own would upset FSDP. There, only that of the attention kernel is checked.
-        self._differentiates = not is_sharded(model)
+        self._checks_gradients = not is_sharded(model)
 
     def run(self) -> Abilities:
         with patched_attributes(*self._backbone.shrunk_limits()):
             return self._compare()
 
     def _compare(self) -> Abilities:
-        together, inputs = self._flat(self._sequences)
+        together, inputs = self._run_together(self._sequences)
         self._logit_type = together.logits[0].dtype  # FSDP may compute in another type than that of its weights.
-        alone = self._alone()
-        with self._rounded_otherwise():
-            # In half precision, eager attention rounds its scores and a fused one does not: pythia moves by 10%.
-            noises = self._distances(alone, self._alone(is_fused=self._precision() > _LEAST_TOLERANCE / 10), inputs)
-        tolerances = np.maximum(_LEAST_TOLERANCE, _NOISE_FACTOR * noises)
-        others, _ = self._flat([(self._sequences[0] + 1) % self._vocabulary, *self._sequences[1:]])
-        # A neighbour changes the shapes of the experts' matrix products, and so their rounding. Otherwise nothing.
-        has_experts = any("expert" in name or "moe" in name for name, _ in self._model.named_modules())
-        leak = _distance(together.logits[1:], others.logits[1:])
-        if not leak <= max(_LEAST_TOLERANCE / 5, noises[0] * (2 if has_experts else 0.05)):
-            raise NotImplementedError(
-                "changing one example of a flat row changes the logits of the next, so attention leaks"
-            )
-        for what, distance, tolerance in zip(
-            ("logits", "gradients"), self._distances(alone, together, inputs), tolerances, strict=True
-        ):
-            if not distance <= tolerance:
+        alone = self._run_alone()
+        noise = self._measure_noise(alone, inputs.layout)
+        tolerances = _Distances(*np.maximum(_LEAST_TOLERANCE, _NOISE_FACTOR * np.array(noise)))
+        self._check_for_leak(together, noise.logits)
+        distances = self._distances(alone, together, inputs.layout)
+        for name, distance, tolerance in zip(_Distances._fields, distances, tolerances, strict=True):
+            if not distance <= tolerance:  # NaN fails too.
                 raise NotImplementedError(
-                    f"the {what} of a flat row are {distance:.1%} away from those of its examples alone"
+                    f"the {name} of a flat row are {distance:.1%} away from those of its examples alone"
                 )
         self._check_kernels(inputs)
-        shares = False
-        if not self._backbone.why_not_share(is_training=False):
-            shared, inputs = self._flat(self._sequences, shares=True)
-            branches = [each.logits[2][_COMMON_PREFIX:] for each in (alone, shared)]
-            is_close = (self._distances(alone, shared, inputs) <= tolerances).all()
-            shares = is_close and _distance(branches[:1], branches[1:]) <= tolerances[0]
-        return Abilities(bool(shares), self._why_not_chunk(together.logits) if self._backbone.predicts_tokens else None)
+        shares_prefixes = not self._backbone.why_never_share() and self._is_sharing_exact(alone, tolerances)
+        why_not_chunk = self._why_not_chunk(together.logits) if self._backbone.predicts_tokens else None
+        return Abilities(shares_prefixes, why_not_chunk)
 
-    def _distances(self, alone: _Result, found: _Result, inputs: FlatInputs) -> np.ndarray:
-        """Of the logits, and of the gradients."""
-        distance = 0.0
-        if alone.gradient is not None and found.gradient is not None:
-            index = torch.from_numpy(inputs.layout.computed_index).to(self._device)
-            expected = torch.zeros_like(found.gradient).index_add_(0, index, alone.gradient)
-            distance = _distance(*(list(each[index].split(self._lengths)) for each in (expected, found.gradient)))
-        return np.array([_distance(alone.logits, found.logits), distance])
-
-    def _alone(self, *, is_fused: bool = False) -> _Result:
-        def run(sequence: np.ndarray) -> _Result:
-            row = torch.from_numpy(sequence)[None].to(self._device)
-            return self._result(lambda: self._backbone.call_unchanged(self._model, row, is_fused=is_fused), [sequence])
-
-        results = list(map(run, self._sequences))
-        gradient = torch.cat([each.gradient for each in results]) if self._differentiates else None
-        return _Result([each.logits[0] for each in results], gradient)
-
-    def _inputs(self, sequences: list[np.ndarray], *, shares: bool = False, has_labels: bool = False) -> FlatInputs:
-        ids = torch.from_numpy(np.concatenate(sequences))[None]
-        batch = {"input_ids": ids, "labels": ids if has_labels else None, **flat_bounds(self._lengths)}
-        with torch.set_grad_enabled(self._differentiates and not has_labels):
-            return FlatInputs(
-                batch, LayoutOptions(shares, self._token_multiple, self._backbone.longest_sharing), self._device
-            )
-
-    def _flat(self, sequences: list[np.ndarray], *, shares: bool = False) -> tuple[_Result, FlatInputs]:
-        inputs = self._inputs(sequences, shares=shares)
-        flat_pass = FlatPass(self._backbone, inputs, is_chunked=False)
-        return self._result(lambda: flat_pass.run(self._model).logits, sequences), inputs
-
-    def _result(self, forward: Callable[[], Tensor], sequences: list[np.ndarray]) -> _Result:
-        """No weight gets a gradient."""
-        leaves: list[Tensor] = []
-
-        def make_leaf(embedded: Tensor) -> Tensor:
-            leaves.append(embedded.detach().requires_grad_())
-            return leaves[-1].clone()
-
-        with self._changing_embeddings(make_leaf), torch.set_grad_enabled(self._differentiates):
-            logits, gradient = forward()[0], None
-            if self._differentiates:
-                following = (
-                    torch.from_numpy(np.concatenate([np.roll(each, -1) for each in sequences])) % logits.shape[-1]
-                )
-                loss = nn.functional.cross_entropy(logits.float(), following.to(logits.device), reduction="sum")
-                gradient = torch.autograd.grad(loss, leaves[0])[0].flatten(0, 1).float()
-        return _Result(list(logits.detach().split([len(each) for each in sequences])), gradient)
-
-    @contextlib.contextmanager
-    def _changing_embeddings(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        def hook(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-            is_head = inputs and inputs[0].is_floating_point()  # MPT's embedding is its head too.
-            return output if is_head else change(output)
-
-        with self._backbone.inner.get_input_embeddings().register_forward_hook(hook):
-            yield
-
-    def _precision(self) -> float:
-        """The relative step between neighbouring numbers, in the roughest type that the model computes in."""
-        types = {each.dtype for each in self._model.parameters() if each.is_floating_point()}
-        types |= {autocast_dtype(self._device) or torch.float32, self._logit_type}
-        if self._device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32:
-            types.add(torch.float16)  # TF32 has as many digits.
-        return min(max(torch.finfo(each).eps for each in types), torch.finfo(torch.bfloat16).eps)
-
-    def _rounded_otherwise(self) -> contextlib.AbstractContextManager[None]:
+    def _measure_noise(self, alone: _Result, layout: Layout) -> _Distances:
         """Move the embeddings by one step of rounding. What that does to the results is the model's own noise."""
         step = self._precision()
 
@@ -192,47 +125,158 @@ class _Check:
             signs = torch.arange(embedded.numel(), device=embedded.device).view(embedded.shape) % 3 - 1
             return (embedded.float() * (1 + step * signs)).to(embedded.dtype)
 
-        return self._changing_embeddings(nudge)
+        with self._changing_embeddings(nudge):
+            # In half precision, eager attention rounds its scores and a fused one does not: pythia moves by 10%.
+            nudged = self._run_alone(is_fused=step > _LEAST_TOLERANCE / 10)
+        return self._distances(alone, nudged, layout)
+
+    def _check_for_leak(self, together: _Result, noise: float) -> None:
+        other_first = (self._sequences[0] + 1) % self._vocabulary
+        changed, _ = self._run_together([other_first, *self._sequences[1:]])
+        # A neighbour changes the shapes of the experts' matrix products, and so their rounding. Otherwise nothing.
+        has_experts = any("expert" in name or "moe" in name for name, _ in self._model.named_modules())
+        tolerance = max(_LEAST_TOLERANCE / 5, noise * (2 if has_experts else 0.05))
+        if not _distance(together.logits[1:], changed.logits[1:]) <= tolerance:
+            raise NotImplementedError(
+                "changing one example of a flat row changes the logits of the next, so attention leaks"
+            )
 
     def _check_kernels(self, inputs: FlatInputs) -> None:
-        """Both passes of each kernel that the model called, in its shapes, on a tree that spans several tiles."""
+        """Check both passes of each kernel that the model called, in its shapes, on a tree that spans several tiles."""
         tree = Tree([150, 290, 40], [0, 130, 0])
-        for (kernel, heads, key_heads, size, dtype, *_), rules in inputs.handle.calls.items():
-            shape = {"heads": heads, "key_heads": key_heads, "size": size}
+        for (kernel, heads, key_heads, size, dtype, *_), options in inputs.handle.calls.items():
             error = kernel_error(
-                tree, rules._replace(scale=size**-0.5), **shape, dtype=dtype, device=self._device, kernel=kernel
+                tree,
+                options._replace(scale=size**-0.5),
+                heads=heads,
+                key_heads=key_heads,
+                size=size,
+                dtype=dtype,
+                device=self._device,
+                kernel=kernel,
             )
             if not error <= max(TOLERANCES[dtype], 4 * self._precision()):
                 raise NotImplementedError(f"the attention kernel `{kernel.name}` is {error:.1%} off on this device")
 
+    def _is_sharing_exact(self, alone: _Result, tolerances: _Distances) -> bool:
+        shared, inputs = self._run_together(self._sequences, shares_prefixes=True)
+        distances = self._distances(alone, shared, inputs.layout)
+        # Most of the last sequence is prefix, so a median over all of it would hide a fault in its branch.
+        branch_distance = _distance([alone.logits[2][_COMMON_PREFIX:]], [shared.logits[2][_COMMON_PREFIX:]])
+        return bool(
+            distances.logits <= tolerances.logits
+            and distances.gradients <= tolerances.gradients
+            and branch_distance <= tolerances.logits
+        )
+
     @torch.no_grad()
     def _why_not_chunk(self, logits: list[Tensor]) -> str | None:
-        is_plain = self._backbone.has_plain_head()
-        found = FlatPass(self._backbone, self._inputs(self._sequences, has_labels=True), is_chunked=is_plain)
-        try:
-            output = found.run(self._model)
-        except (RuntimeError, IndexError) as fault:
-            if not is_plain or is_out_of_memory(fault):
-                raise
-            return "the model does something of its own to its logits"
-        if not is_plain:
+        if not self._backbone.has_plain_head():
             return "the model's head is not a plain linear layer"
-        before_targets = torch.cat([each[:-1] for each in logits]).float()
-        expected = nn.functional.cross_entropy(before_targets, output.targets[0], reduction="none")
-        mean = output.loss - (output.router_loss or 0)
-        error = (
-            torch.cat([output.target_losses, mean[None]]).float() - torch.cat([expected, expected.mean()[None]])
-        ).abs()
+        batch = self._batch(self._sequences)
+        batch["labels"] = batch["input_ids"]
+        inputs = self._inputs(batch, shares_prefixes=False)
+        targets = targets_of(batch, inputs.layout, self._device)
+        assert targets is not None
+        head = ChunkedLossHead(self._backbone, targets, is_summed=True)
+        try:
+            chunked = head.read(run_pass(self._backbone, self._model, inputs, head, head.patches).from_head)
+        except (RuntimeError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
+            return _CHANGES_ITS_LOGITS
+        assert chunked.losses is not None
+        assert chunked.loss_sum is not None
+        before_targets = torch.cat([sequence_logits[:-1] for sequence_logits in logits]).float()
+        expected = functional.cross_entropy(before_targets, targets.tokens, reduction="none")
+        # Only the sum has left the model as its logits, so only the sum shows what the model does to those.
+        mean_error = (chunked.loss_sum / len(expected) - expected.mean()).abs()
+        largest_error = torch.maximum((chunked.losses - expected).abs().max(), mean_error)
         # A loss is a difference of logits, so it is as rough as the largest of them.
         tolerance = max(_LEAST_TOLERANCE / 10, 2 * self._precision()) * before_targets.abs().max().clamp(min=1)
-        return None if error.max() <= tolerance else "the model does something of its own to its logits"
+        return None if largest_error <= tolerance else _CHANGES_ITS_LOGITS
+
+    def _distances(self, alone: _Result, other: _Result, layout: Layout) -> _Distances:
+        gradient_distance = 0.0
+        if alone.gradient is not None and other.gradient is not None:
+            # A shared token's gradient is the sum of those that it has in each of its sequences.
+            index = to_device(layout.computed_index, self._device)
+            expected = torch.zeros_like(other.gradient).index_add_(0, index, alone.gradient)
+            gradient_distance = _distance(
+                list(expected[index].split(self._lengths)), list(other.gradient[index].split(self._lengths))
+            )
+        return _Distances(_distance(alone.logits, other.logits), gradient_distance)
+
+    def _run_alone(self, *, is_fused: bool = False) -> _Result:
+        logits, gradients = [], []
+        for sequence in self._sequences:
+            row = to_device(sequence[None], self._device)
+            forward = partial(self._backbone.call_unchanged, self._model, row, is_fused=is_fused)
+            result = self._differentiate(forward, [sequence])
+            logits += result.logits
+            if result.gradient is not None:
+                gradients.append(result.gradient)
+        return _Result(logits, torch.cat(gradients) if gradients else None)
+
+    def _run_together(
+        self, sequences: list[np.ndarray], *, shares_prefixes: bool = False
+    ) -> tuple[_Result, FlatInputs]:
+        with torch.set_grad_enabled(self._checks_gradients):
+            inputs = self._inputs(self._batch(sequences), shares_prefixes=shares_prefixes)
+        head = LogitsHead(self._backbone, to_device(inputs.layout.computed_index, self._device))
+        result = self._differentiate(lambda: run_pass(self._backbone, self._model, inputs, head).from_head, sequences)
+        return result, inputs
+
+    def _batch(self, sequences: list[np.ndarray]) -> Batch:
+        return {"input_ids": torch.from_numpy(np.concatenate(sequences))[None], **flat_bounds(self._lengths)}
+
+    def _inputs(self, batch: Batch, *, shares_prefixes: bool) -> FlatInputs:
+        options = LayoutOptions(shares_prefixes, self._token_multiple, self._backbone.longest_sharing)
+        return FlatInputs(batch["input_ids"], HostCopy(batch).layout(options), self._device)
+
+    def _differentiate(self, forward: Callable[[], Tensor], sequences: list[np.ndarray]) -> _Result:
+        """Call `forward`, and take a loss's gradient for the embedded tokens. No weight gets a gradient."""
+        leaves: list[Tensor] = []
+
+        def make_leaf(embedded: Tensor) -> Tensor:
+            leaves.append(embedded.detach().requires_grad_())
+            return leaves[-1].clone()
+
+        with self._changing_embeddings(make_leaf), torch.set_grad_enabled(self._checks_gradients):
+            logits, gradient = forward()[0], None
+            if self._checks_gradients:
+                next_tokens = np.concatenate([np.roll(sequence, -1) for sequence in sequences]) % logits.shape[-1]
+                loss = functional.cross_entropy(logits.float(), to_device(next_tokens, logits.device), reduction="sum")
+                gradient = torch.autograd.grad(loss, leaves[0])[0].flatten(0, 1).float()
+        return _Result(list(logits.detach().split([len(sequence) for sequence in sequences])), gradient)
+
+    @contextlib.contextmanager
+    def _changing_embeddings(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        def hook(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            is_head = inputs and inputs[0].is_floating_point()  # MPT's embedding is its head too.
+            return output if is_head else change(output)
+
+        with self._backbone.inner.get_input_embeddings().register_forward_hook(hook):
+            yield
+
+    def _precision(self) -> float:
+        """Return the relative step between neighbouring numbers, in the roughest type that the model computes in."""
+        dtypes = {weight.dtype for weight in self._model.parameters() if weight.is_floating_point()}
+        dtypes |= {autocast_dtype(self._device) or torch.float32, self._logit_type}
+        if self._device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32:
+            dtypes.add(torch.float16)  # TF32 has as many digits.
+        return min(max(torch.finfo(dtype).eps for dtype in dtypes), torch.finfo(torch.bfloat16).eps)
 
 
-def _distance(expected: list[Tensor], found: list[Tensor]) -> float:
-    """The worst sequence's median relative error. Rounding can send the odd token to another expert."""
+def _distance(expected: list[Tensor], actual: list[Tensor]) -> float:
+    """Return the worst sequence's median relative error. Rounding can send the odd token to another expert."""
+    medians = []
+    for expected_rows, actual_rows in zip(expected, actual, strict=True):
+        reference, other = _centred(expected_rows), _centred(actual_rows)
+        errors = (reference - other).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-20)
+        medians.append(errors.median())
+    return torch.stack(medians).max().item()
 
-    def error(a: Tensor, b: Tensor) -> Tensor:
-        a, b = (each.float() - each.float().mean(-1, keepdim=True) for each in (a, b))
-        return ((a - b).norm(dim=-1) / a.norm(dim=-1).clamp(min=1e-20)).median()
 
-    return torch.stack([error(a, b) for a, b in zip(expected, found, strict=True)]).max().item()
+def _centred(rows: Tensor) -> Tensor:
+    return rows.float() - rows.float().mean(-1, keepdim=True)

@@ -1,116 +1,92 @@
-"""One flat row through the model's own `forward`, which FSDP, LoRA and checkpointing rely on."""
+"""One pass over a tree, through the model's own `forward`, which FSDP, LoRA and checkpointing rely on.
+
+torch.compile sees the model alone. All that depends on the lengths stands in functions that it leaves out, and a
+function that leads to the model calls nothing but such functions.
+"""
 
 import contextlib
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from padless.model.backbone import Backbone
-from padless.model.device import at_least_fp32
 from padless.model.inputs import FlatInputs
-from padless.model.loss import chunked_loss
-from padless.model.patching import patched_in_both_passes
+from padless.model.patching import Patch, patched_in_both_passes
 from padless.util.errors import PadlessError
-from padless.util.labels import IGNORED
 
 
-@dataclass
-class FlatOutput(ModelOutput):
-    """`logits`, `targets`, `target_losses` and `is_right` have one entry for each label that is not -100."""
+class PassOutput(NamedTuple):
+    """What one pass gives."""
 
-    loss: Tensor | None = None
-    logits: Tensor | None = None  # None when the loss was chunked.
-    targets: Tensor | None = None
-    target_losses: Tensor | None = None
-    is_right: Tensor | None = None
-    sequence_losses: Tensor | None = None  # The sum for each sequence.
-    computed_tokens: int | None = None
-    router_loss: Tensor | None = None  # The part of `loss` that balances experts.
+    from_head: Tensor  # What the head returned, after anything that the model does to its logits.
+    router_loss: Tensor | None  # The loss that balances experts, without its weight.
 
 
-class FlatPass:
-    """The compiler sees the model alone. All that depends on the lengths stands in methods that it leaves out."""
+@torch.compiler.disable(recursive=False)
+def run_pass(
+    backbone: Backbone,
+    model: nn.Module,
+    inputs: FlatInputs,
+    head: Callable[[Tensor], Tensor],
+    patches: Sequence[Patch] = (),
+) -> PassOutput:
+    """Run the model on a tree, with `head` in the place of its own.
 
-    def __init__(
-        self, backbone: Backbone, inputs: FlatInputs, *, is_chunked: bool, differentiates_sequences: bool = False
-    ) -> None:
-        """With `differentiates_sequences`, gradients flow from `sequence_losses` too."""
-        self._differentiates_sequences = differentiates_sequences
-        longest = inputs.layout.tree.longest
-        if backbone.longest_sequence and longest > backbone.longest_sequence:
-            raise PadlessError(
-                f"A sequence has {longest} tokens, and the model has positions for {backbone.longest_sequence}. "
-                "Lower the loader's `max_seq_len`."
-            )
-        self._backbone, self._inputs, self._own_head = backbone, inputs, backbone.head_forward()
-        self._is_chunked = is_chunked and inputs.targets is not None
-        self._logit_rules, neutral = backbone.logit_rules()
-        self._patches = [*backbone.patches(inputs), *backbone.checkpoint_patches, backbone.replace_head(self._head)]
-        self._patches += neutral if self._is_chunked else []
-        self._arguments = backbone.arguments(inputs)
+    Args:
+        backbone: Says how this family of models is kept within sequences.
+        model: The backbone's model, in whatever wraps it, such as FSDP or LoRA.
+        inputs: The tree's tokens.
+        head: Takes the last hidden states, `[1, computed tokens, width]`. It runs inside the model's `forward`, where
+            FSDP has gathered the weights of the model's own head.
+        patches: Any other changes to the model that hold for this pass.
 
-    @torch.compiler.disable(recursive=False)
-    def run(self, model: nn.Module) -> FlatOutput:
-        self._begin()
-        try:
-            output = model(**self._arguments)
-        finally:
-            self._end()
-        return self._result(output)
+    Raises:
+        NotImplementedError: If the model does something that cannot be done on a tree.
+    """
+    arguments, undo = _patch_model(backbone, inputs, head, patches)
+    try:
+        output = model(**arguments)
+    finally:
+        _restore_model(undo)
+    return _read_output(output, inputs)
 
-    @torch.compiler.disable
-    def _begin(self) -> None:
-        self._stack = contextlib.ExitStack()
-        self._stack.enter_context(patched_in_both_passes(self._patches))
-        del self._patches  # They refer to this object, and a cycle would keep its tensors on the device.
 
-    @torch.compiler.disable
-    def _end(self) -> None:
-        self._stack.close()
-
-    @torch.compiler.disable
-    def _head(self, hidden: Tensor) -> Tensor:
-        hidden = hidden[:, self._inputs.read_at]
-        if not self._is_chunked:
-            return self._own_head(hidden)
-        head = self._backbone.head()
-        weighted, self._losses, self._is_right = chunked_loss(
-            hidden[0],
-            head.weight,
-            getattr(head, "bias", None),
-            self._inputs.targets,
-            self._logit_rules,
-            self._inputs.weights,
-            is_summed=not self._differentiates_sequences,
+@torch.compiler.disable
+def _patch_model(
+    backbone: Backbone, inputs: FlatInputs, head: Callable[[Tensor], Tensor], other_patches: Sequence[Patch]
+) -> tuple[dict[str, object], contextlib.ExitStack]:
+    """Return the arguments of the model's `forward`, and what undoes the patches."""
+    longest = inputs.layout.tree.longest
+    if backbone.longest_sequence and longest > backbone.longest_sequence:
+        raise PadlessError(
+            f"A sequence has {longest} tokens, and the model has positions for {backbone.longest_sequence}. "
+            "Lower the loader's `max_seq_len`."
         )
-        # Return the loss as `logits`, so that FSDP's backward hook is attached to it.
-        return weighted.reshape(1, -1, 1).clone()
+    head_patch = backbone.replace_head(partial(_call_head, head))
+    patches = [*backbone.patches(inputs), *backbone.checkpoint_patches, head_patch, *other_patches]
+    arguments = backbone.arguments(inputs)
+    undo = contextlib.ExitStack()
+    undo.enter_context(patched_in_both_passes(patches))
+    return arguments, undo
 
-    @torch.compiler.disable
-    def _result(self, output: Any) -> FlatOutput:
-        inputs, logits = self._inputs, output.logits
-        computed = inputs.layout.real_tokens
-        if logits.grad_fn is not None:
-            logits.grad_fn.metadata["padless"] = inputs.handle  # A compiled backward pass looks the tree up.
-        if inputs.targets is None:
-            return FlatOutput(logits=logits, computed_tokens=computed)
-        if self._is_chunked:
-            weighted, losses, is_right, logits = logits.flatten(), self._losses, self._is_right, None
-        else:
-            exact = logits[0].to(at_least_fp32(logits.dtype))
-            losses, is_right = nn.functional.cross_entropy(exact, inputs.targets, reduction="none"), None
-            weighted, losses = losses if inputs.weights is None else losses * inputs.weights, losses.detach()
-        count = (inputs.targets != IGNORED).sum()
-        loss = weighted.sum() / count.clamp(min=1)
-        router_loss = getattr(output, "aux_loss", None)
-        if router_loss is not None:
-            router_loss = self._backbone.router_loss_weight() * router_loss * (count > 0)  # Filler has no targets.
-            loss = loss + router_loss
-        terms = weighted if self._differentiates_sequences else losses
-        # A preference loss is a small difference of long sums.
-        by_sequence = terms.new_zeros(inputs.sequences, dtype=torch.float64)
-        by_sequence = by_sequence.index_add(0, inputs.sequence_of_target, terms.double()).to(terms.dtype)
-        return FlatOutput(loss, logits, inputs.targets[None], losses, is_right, by_sequence, computed, router_loss)
+
+@torch.compiler.disable
+def _call_head(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    return head(hidden)
+
+
+@torch.compiler.disable
+def _restore_model(undo: contextlib.ExitStack) -> None:
+    undo.close()
+
+
+@torch.compiler.disable
+def _read_output(output: ModelOutput, inputs: FlatInputs) -> PassOutput:
+    if output.logits.grad_fn is not None:
+        # A compiled backward pass looks the tree up, so the graph must keep it alive.
+        output.logits.grad_fn.metadata["padless"] = inputs.handle
+    return PassOutput(output.logits, getattr(output, "aux_loss", None))

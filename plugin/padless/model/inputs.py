@@ -1,85 +1,113 @@
-"""A flat microbatch and its layout, as the tensors that the model computes on."""
+"""The tensors that one pass computes on, and those that say what it is to predict."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from padless.batching.flat import BOUNDS, LOSS_WEIGHTS
+from padless.batching.flat import BOUNDS, LOSS_WEIGHTS, Batch
 from padless.batching.layout import HostCopy, Layout, LayoutOptions
-from padless.batching.metadata import METADATA
+from padless.batching.metadata import METADATA, BatchMetadata
 from padless.model.attention.attend import TreeHandle
 from padless.model.device import to_device
-from padless.util.errors import warn_once
 from padless.util.labels import IGNORED
 
 _EDITED = "padless: a flat batch was edited on the device. Edit it on the host, or remove its `padless` key afterwards."
 
 
 class FlatInputs:
-    def __init__(self, batch: Mapping[str, Any], options: LayoutOptions, device: torch.device) -> None:
-        self.row = row = _host_copy(batch, options)
-        self.layout = layout = row.layout(options)
-        if row.must_be_shared and not options.shares_prefixes:
-            warn_once(
-                "A microbatch was made for a model that shares prefixes, and this one does not, so it takes more "
-                "memory than its budget. Give `Steps` this `model`, or `share_prefixes=False`."
-            )
+    """The tokens of a tree, as the model takes them. Each tensor has the shape `[1, computed tokens]`."""
+
+    def __init__(self, fed_ids: Tensor, layout: Layout, device: torch.device) -> None:
+        """`fed_ids` holds the sequences end to end in one row, and `layout` says which of its tokens are computed."""
+        self.layout = layout
         self.handle = TreeHandle(layout.tree)
-        self.sequences, self.wants_gradients = len(row.lengths), torch.is_grad_enabled()
-        self.input_ids = to_device(batch["input_ids"], device)
-        if not np.array_equal(layout.fed_index, np.arange(len(row.tokens))):
+        self.wants_gradients = torch.is_grad_enabled()
+        self.input_ids = to_device(fed_ids, device)
+        if not np.array_equal(layout.fed_index, np.arange(fed_ids.shape[1])):
             self.input_ids = self.input_ids[:, to_device(layout.fed_index, device)]
         self.position_ids = to_device(layout.tree.positions[None], device)
-        self.is_real = to_device((np.arange(layout.tree.size) < layout.real_tokens)[None].astype(np.int64), device)
-        self.targets: Tensor | None = None
-        self.weights: Tensor | None = None
-        # For each target, the computed token that predicts it. Without labels, one for each token fed.
-        read_at = layout.computed_index
-        if layout.target_index is not None and layout.sequence_of_target is not None:
-            index = to_device(layout.target_index, device)
-            self.targets = to_device(batch["labels"], device)[0, index]
-            if LOSS_WEIGHTS in batch and not getattr(batch.get(METADATA), "keeps_groups_whole", False):
-                self.weights = to_device(batch[LOSS_WEIGHTS], device)[0, index].float()
-            if layout.target_index[0] == 0:
-                self.targets = torch.full_like(self.targets, IGNORED)
-            self.sequence_of_target = to_device(layout.sequence_of_target, device)
-            read_at = read_at[np.maximum(layout.target_index - 1, 0)]
-        self.read_at = to_device(read_at, device)
-
-    def read_only_at(self, fed: np.ndarray) -> None:
-        """The head is wanted at these tokens, whatever the labels."""
-        self.targets, self.read_at = None, to_device(self.layout.computed_index[fed], self.read_at.device)
+        is_real = np.arange(layout.tree.size) < layout.real_tokens
+        self.is_real = to_device(is_real[None].astype(np.int64), device)
 
 
-def _host_copy(batch: Mapping[str, Any], options: LayoutOptions) -> HostCopy:
-    """The loader's, if it still describes the batch. A batch made by hand is copied to the host."""
-    row: HostCopy | None = getattr(batch.get(METADATA), "host_copy", None)
-    if (
-        row is None
-        or (batch["input_ids"].shape, batch[BOUNDS].shape) != ((1, len(row.tokens)), row.bounds.shape)
-        or (batch.get("labels") is None) != (row.is_target is None)
-    ):
+class Targets(NamedTuple):
+    """The labels of a flat row that are not -100. Each tensor has an entry for each of them.
+
+    A row without any has one placeholder, which is ignored, so that every weight still gets a gradient, of zero.
+    """
+
+    tokens: Tensor
+    weights: Tensor | None  # None stands for 1.
+    sequence: Tensor  # The index of the target's sequence.
+    predicted_at: Tensor  # The computed token whose hidden state predicts the target.
+    is_placeholder: bool
+
+
+def targets_of(batch: Batch, layout: Layout, device: torch.device) -> Targets | None:
+    """Return the targets of a flat batch, or None if it has no `labels`."""
+    if layout.target_index is None or layout.sequence_of_target is None:
+        return None
+    index = to_device(layout.target_index, device)
+    tokens = to_device(batch["labels"], device)[0, index]
+    is_placeholder = bool(layout.target_index[0] == 0)  # Nothing predicts a row's first token.
+    if is_placeholder:
+        tokens = torch.full_like(tokens, IGNORED)
+    weights = None
+    if LOSS_WEIGHTS in batch:
+        weights = to_device(batch[LOSS_WEIGHTS], device)[0, index].float()
+    sequence = to_device(layout.sequence_of_target, device)
+    predicted_at = to_device(layout.computed_index[np.maximum(layout.target_index - 1, 0)], device)
+    return Targets(tokens, weights, sequence, predicted_at, is_placeholder)
+
+
+def host_copy_of(batch: Batch, options: LayoutOptions) -> HostCopy:
+    """Return the loader's copy, if it still describes the batch. A batch made by hand is copied to the host."""
+    metadata: BatchMetadata | None = batch.get(METADATA)
+    host_copy = metadata.host_copy if metadata else None
+    if host_copy is None or not _has_same_shape(batch, host_copy):
         return HostCopy(batch)
-    still_fits = _still_fits(batch, row, row.layout(options))
+    still_fits = _still_fits(batch, host_copy, host_copy.layout(options))
     try:
         torch._assert_async(still_fits, _EDITED)  # On a GPU this fails later, and nothing waits for it.
     except RuntimeError:
         return HostCopy(batch)
-    return row
+    return host_copy
 
 
-def _still_fits(batch: Mapping[str, Any], row: HostCopy, layout: Layout) -> Tensor:
-    """Whether the bounds are the same, what was shared is still equal, and no label is new."""
+def metadata_of(batch: Batch, host_copy: HostCopy) -> BatchMetadata:
+    """Return the loader's metadata. A batch made by hand is a step by itself, and each sequence is a group."""
+    if batch.get(METADATA) is not None:
+        return batch[METADATA]
+    sequences = len(host_copy.lengths)
+    targets = [0] * sequences
+    if host_copy.is_target is not None:
+        targets = np.add.reduceat(host_copy.is_target, host_copy.bounds[:-1], dtype=np.int64).tolist()
+    return BatchMetadata(host_copy.lengths.tolist(), targets, [0] * sequences)
+
+
+def _has_same_shape(batch: Mapping[str, Tensor], host_copy: HostCopy) -> bool:
+    return (
+        batch["input_ids"].shape == (1, len(host_copy.tokens))
+        and batch[BOUNDS].shape == host_copy.bounds.shape
+        and (batch.get("labels") is None) == (host_copy.is_target is None)
+    )
+
+
+def _still_fits(batch: Mapping[str, Tensor], host_copy: HostCopy, layout: Layout) -> Tensor:
+    """Tell, on the device, whether the bounds are the same, what was shared is still equal, and no label is new."""
     tokens, device = batch["input_ids"][0], batch["input_ids"].device
-    fits = (to_device(batch[BOUNDS], device) == to_device(row.bounds, device)).all()
+    fits = (to_device(batch[BOUNDS], device) == to_device(host_copy.bounds, device)).all()
     if layout.tree.is_shared:
-        twins = np.where(layout.computed_index < 0, np.arange(len(row.tokens)), layout.fed_index[layout.computed_index])
-        fits &= (tokens[to_device(twins, device)] == tokens).all()
-    if row.is_target is not None:
-        may_have_label = row.is_target.copy()
-        may_have_label[row.bounds[:-1]] = True
-        fits &= (to_device(may_have_label, device) | (to_device(batch["labels"][0], device) == IGNORED)).all()
+        # Each fed token must equal the one that is computed in its place.
+        is_skipped = layout.computed_index < 0
+        computed_instead = np.where(is_skipped, np.arange(len(tokens)), layout.fed_index[layout.computed_index])
+        fits &= (tokens[to_device(computed_instead, device)] == tokens).all()
+    if host_copy.is_target is not None:
+        may_have_label = host_copy.is_target.copy()
+        may_have_label[host_copy.bounds[:-1]] = True
+        has_no_label = to_device(batch["labels"][0], device) == IGNORED
+        fits &= (to_device(may_have_label, device) | has_no_label).all()
     return fits

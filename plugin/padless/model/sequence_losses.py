@@ -1,22 +1,27 @@
 """The loss of each sequence, from any model's output."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from padless.batching.flat import is_flat
 
 
-def sequence_losses(outputs: Any, batch: Mapping[str, Any], *, shifts_labels: bool) -> torch.Tensor | None:
-    """The sum over each sequence's targets, or None if the output does not show it."""
+def sequence_losses(outputs: object, batch: Mapping[str, Tensor], *, shifts_labels: bool) -> Tensor | None:
+    """Return the cross-entropy summed over each sequence's targets, or None if the output does not show it."""
     if not isinstance(outputs, Mapping):
         return None
-    if "sequence_losses" in outputs or is_flat(batch) or "logits" not in outputs:
-        return outputs.get("sequence_losses")
+    if "sequence_losses" in outputs:
+        return outputs["sequence_losses"]
+    if is_flat(batch) or "logits" not in outputs:
+        return None
     logits, labels = outputs["logits"].detach(), batch["labels"]
     if shifts_labels:
         logits, labels = logits[:, :-1], labels[:, 1:]
-    rows = zip(logits, labels, strict=True)
-    return torch.stack([functional.cross_entropy(row.float(), own, reduction="sum") for row, own in rows])
+    losses = [
+        functional.cross_entropy(row_logits.float(), row_labels, reduction="sum")
+        for row_logits, row_labels in zip(logits, labels, strict=True)
+    ]
+    return torch.stack(losses)

@@ -1,1 +1,1 @@
-"""Training on pairs: DPO and its relatives, and reward models."""
+"""Objectives over pairs: DPO and its relatives, with their reference, and the loss of a reward model."""

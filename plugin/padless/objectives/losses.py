@@ -8,15 +8,16 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from padless.config.model import DPOKeys
+from padless.util.errors import PadlessError
 from padless.util.extensions import choose
 
 
 class Answers(NamedTuple):
-    """One side of each pair."""
+    """Some answers, such as the chosen one of each pair. Each tensor has an entry for each of them."""
 
-    log_prob: Tensor  # Summed over the answer's tokens.
-    length: Tensor
-    reference: Tensor | None  # The reference's `log_prob`.
+    log_prob: Tensor  # The sum over the answer's tokens.
+    length: Tensor  # The number of those tokens.
+    reference: Tensor | None  # The reference's `log_prob`, if the loss has a reference.
 
     @property
     def mean_log_prob(self) -> Tensor:
@@ -24,10 +25,18 @@ class Answers(NamedTuple):
 
     @property
     def log_ratio(self) -> Tensor:
+        """The log-probability less the reference's."""
+        if self.reference is None:
+            raise PadlessError("This preference loss reads the reference. Remove its `needs_reference = False`.")
         return self.log_prob - self.reference
 
+    def select(self, index: slice) -> "Answers":
+        reference = None if self.reference is None else self.reference[index]
+        return Answers(self.log_prob[index], self.length[index], reference)
 
-# Gives each pair's loss. One whose attribute `needs_reference` is false gets no reference.
+
+# A loss takes the chosen and the rejected answers, and returns each pair's loss. One whose attribute `needs_reference`
+# is false gets no reference.
 Loss = Callable[[Answers, Answers, DPOKeys], Tensor]
 
 
@@ -57,7 +66,7 @@ def orpo(chosen: Answers, rejected: Answers, keys: DPOKeys) -> Tensor:
 
 
 def choose_loss(name: str) -> tuple[Loss, bool]:
-    """The loss, and whether it needs a reference."""
-    built_in = {each.__name__: each for each in (dpo, ipo, simpo, orpo)}
+    """Return the loss of this name, and whether it needs a reference."""
+    built_in: dict[str, Loss] = {"dpo": dpo, "ipo": ipo, "simpo": simpo, "orpo": orpo}
     loss = choose("preference_loss", name, built_in, group="padless_preference_losses")
     return loss, getattr(loss, "needs_reference", loss not in (simpo, orpo))

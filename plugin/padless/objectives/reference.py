@@ -1,119 +1,133 @@
 """The reference's log-probabilities, computed once for each sequence, before training needs them."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from padless.batching.distributed import gather_integers, gather_objects, rank_and_world_size
-from padless.batching.layout import HostCopy
 from padless.batching.loader import RankBatches
-from padless.batching.metadata import METADATA
 from padless.data.examples.encoded import Example
 from padless.model.backbone import Backbone
-from padless.model.device import autocast_dtype, is_sharded
+from padless.model.device import autocast_dtype, is_sharded, to_device
+from padless.model.objective import LiveModel
 from padless.model.patching import patched_attributes
+from padless.model.scores import Scores
 from padless.objectives import weights
 from padless.objectives.table import REFERENCE_VERSION, Table, entries_of
-from padless.objectives.weights import Candidate, Live
+from padless.objectives.weights import Candidate
 from padless.util.disk import digest
 from padless.util.errors import PadlessError, warn_once
 
-Opener = Callable[[], contextlib.AbstractContextManager[Candidate]]
+_Opener = Callable[[], contextlib.AbstractContextManager[Candidate]]
 
 
-def sequence_keys(batch: Mapping[str, Any]) -> list[int]:
-    if not batch[METADATA].lengths:
-        return []
-    row = batch[METADATA].host_copy or HostCopy(batch)
-    masks = np.split(row.is_target, row.bounds[1:-1])
-    return [Example(tokens, mask).key() for tokens, mask in zip(row.sequences(), masks, strict=True)]
+class _Origin(TypedDict):
+    """Says which model the reference is. Checkpoints hold it under these keys, as the objective's state."""
+
+    weights: str  # A digest, as is the next.
+    config: str
+    checkpoint: str | None  # What the starting weights were loaded from.
 
 
 class Reference:
-    """Which weights it has is settled once in a run, and goes into the loader's state as `origin`."""
+    """The model that a preference loss compares with, kept as a table of its log-probabilities.
+
+    Which weights it has is settled once in a run, and saved with the loaders' state.
+    """
 
     def __init__(self, backbone: Backbone, name: str | None) -> None:
+        """Without a `name`, the reference is the backbone's model at the start of the run."""
         self._name, self._backbone = name, backbone
         self._first_adapter = weights.adapter_weights(backbone.inner)
-        self._table, self._known = Table(), weakref.WeakSet[RankBatches]()
-        self.origin: dict[str, Any] | None = None
-        self.is_computing = False
+        self._table = Table()
+        self._covered_loaders = weakref.WeakSet[RankBatches]()
+        self._origin: _Origin | None = None
 
-    def look_up(self, keys: Sequence[int]) -> np.ndarray:
-        found = self._table.look_up(keys)
-        if np.isnan(found).any():
+    def log_probs_of(self, scores: Scores) -> Tensor:
+        """Return the reference's log-probability of each sequence of a microbatch."""
+        log_probs = self._table.look_up(_sequence_keys(scores))
+        if np.isnan(log_probs).any():
             raise PadlessError(
                 "The reference has not seen these pairs. In a loop of your own, call `model.compute_reference` "
                 "before training, with the `Steps` of training and of evaluation."
             )
-        return found
+        return to_device(log_probs, scores.device)
 
-    def compute(
-        self, loaders: Sequence[RankBatches], live: Live, *, is_at_start: bool, checkpoint: str | None = None
-    ) -> None:
-        """All ranks call this together. At the start, the model has the starting weights, perhaps from `checkpoint`."""
-        saved = next((each.objective_state for each in loaders if each.objective_state), None)
-        if saved and saved != self.origin:
-            self.origin, self._table, self._known = saved, Table(), weakref.WeakSet()
+    def compute(self, live: LiveModel, loaders: Sequence[RankBatches]) -> None:
+        """Put every sequence of these loaders in the table. All ranks call this together."""
+        saved = next((loader.objective_state for loader in loaders if loader.objective_state), None)
+        if saved and saved != self._origin:
+            self._origin, self._table, self._covered_loaders = cast(_Origin, saved), Table(), weakref.WeakSet()
         with contextlib.ExitStack() as stack:
-            candidate = None
-            if self.origin is None or (self._name and not self._known):
-                candidate = stack.enter_context(self._settle(live, is_at_start, checkpoint))
+            settled = None
+            if self._origin is None or (self._name and not self._covered_loaders):
+                settled = stack.enter_context(self._settle_origin(live))
 
-            def open_once() -> Candidate:
-                nonlocal candidate
-                candidate = candidate or stack.enter_context(self._find(live))
-                return candidate
+            @functools.cache
+            def open_model() -> Candidate:
+                return settled or stack.enter_context(self._find_model(live))
 
-            for batches in (each for each in loaders if each not in self._known):
-                self._fill(batches, live, open_once)
-                self._known.add(batches)
-        for batches in loaders:
-            batches.objective_state = batches.prepared_state = self.origin
+            for loader in loaders:
+                if loader not in self._covered_loaders:
+                    self._cover(loader, live, open_model)
+                    self._covered_loaders.add(loader)
+        for loader in loaders:
+            loader.objective_state = loader.prepared_state = dict(self._settled_origin)
+
+    @property
+    def _settled_origin(self) -> _Origin:
+        assert self._origin is not None
+        return self._origin
 
     @contextlib.contextmanager
-    def _settle(self, live: Live, is_at_start: bool, checkpoint: str | None) -> Iterator[Candidate]:
-        is_live = is_at_start and not self._name
-        if not (is_at_start or self._name):
+    def _settle_origin(self, live: LiveModel) -> Iterator[Candidate]:
+        """Open the model that is to be the reference, and note its digests or check them against those saved."""
+        is_live_model = live.is_at_start and not self._name
+        if not live.is_at_start and not self._name:
             warn_once(f"The reference is {self._backbone.inner.name_or_path}, not the weights of the checkpoint.")
-        with weights.as_it_is(live) if is_live else self._openers(live)[0]() as candidate:
-            if self.origin and self.origin["weights"] != candidate.weights:
+        opening = weights.as_it_is(live) if is_live_model else self._openers(live)[0]()
+        with opening as candidate:
+            if self._origin is None:
+                self._origin = {
+                    "weights": candidate.weights_digest,
+                    "config": weights.config_digest(candidate.scorer.backbone.config),
+                    "checkpoint": live.checkpoint if is_live_model else None,
+                }
+            elif self._origin["weights"] != candidate.weights_digest:
                 raise PadlessError(
                     f"This run began with another reference than {self._name}. Restore "
                     "`reference_model_name_or_path`, or start a new run with `load_weights_only: true`."
                 )
-            self.origin = self.origin or {
-                "weights": candidate.weights,
-                "config": weights.config_digest(candidate.runner.backbone.config),
-                "checkpoint": checkpoint if is_live else None,
-            }
             yield candidate
 
-    def _openers(self, live: Live) -> list[Opener]:
-        """Where the weights may be, once the model no longer has them."""
+    def _openers(self, live: LiveModel) -> list[_Opener]:
+        """List where the reference's weights may be, once the model that is trained no longer has them."""
         inner = self._backbone.inner
         if self._name:
             return [partial(weights.loaded, live, self._name)]
-        if hasattr(inner, "peft_config"):
-            swaps = [] if is_sharded(live.root) else [partial(weights.with_adapter, live, self._first_adapter)]
-            return [*swaps, partial(weights.without_adapter, live)]
-        checkpoint = self.origin["checkpoint"] if self.origin else None
-        return [partial(weights.loaded, live, inner.name_or_path, config=inner.config, checkpoint=checkpoint)]
+        if not hasattr(inner, "peft_config"):
+            checkpoint = self._origin["checkpoint"] if self._origin else None
+            return [partial(weights.loaded, live, inner.name_or_path, config=inner.config, checkpoint=checkpoint)]
+        if is_sharded(live.root):  # A sharded adapter cannot be swapped.
+            return [partial(weights.without_adapter, live)]
+        return [partial(weights.with_adapter, live, self._first_adapter), partial(weights.without_adapter, live)]
 
     @contextlib.contextmanager
-    def _find(self, live: Live) -> Iterator[Candidate]:
-        assert self.origin is not None
-        openers: list[Opener] = [partial(weights.as_it_is, live), *self._openers(live)]
+    def _find_model(self, live: LiveModel) -> Iterator[Candidate]:
+        """Open the first candidate that has the weights that the run began with."""
+        openers: list[_Opener] = [partial(weights.as_it_is, live), *self._openers(live)]
         for opener in openers:
             with opener() as candidate:
-                if candidate.weights == self.origin["weights"]:
+                if candidate.weights_digest == self._settled_origin["weights"]:
                     yield candidate
                     return
         raise PadlessError(
@@ -122,46 +136,67 @@ class Reference:
             "`reference_model_name_or_path`."
         )
 
-    def _folder(self, batches: RankBatches, live: Live) -> Path:
-        assert self.origin is not None
-        sharded = [getattr(each, "mixed_precision", None) for each in live.root.modules()]
-        precision = autocast_dtype(live.device), next((each.param_dtype for each in sharded if each), None)
+    def _cache_folder(self, loader: RankBatches, live: LiveModel) -> Path:
+        origin = self._settled_origin
+        fsdp_policies = (getattr(module, "mixed_precision", None) for module in live.root.modules())
+        fsdp_dtype = next((policy.param_dtype for policy in fsdp_policies if policy), None)
+        precision = autocast_dtype(live.device), fsdp_dtype
         dtype = next(live.root.parameters()).dtype
-        key = [REFERENCE_VERSION, self.origin["weights"], self.origin["config"], precision, dtype]
-        return batches.config.dataset.cache / "references" / digest(key)
+        key = [REFERENCE_VERSION, origin["weights"], origin["config"], precision, dtype]
+        return loader.config.dataset.cache / "references" / digest(key)
 
-    def _fill(self, batches: RankBatches, live: Live, candidate: Callable[[], Candidate]) -> None:
-        """Ranks take turns through the pairs, and tell each other what they find, since caches may be apart."""
+    def _cover(self, loader: RankBatches, live: LiveModel, open_model: Callable[[], Candidate]) -> None:
+        """Put one loader's sequences in the table. The model is opened only if the cache lacks some.
+
+        Ranks take turns through the pairs, and tell each other what they find, since each may have its own cache.
+        """
         rank, world_size = rank_and_world_size()
-        replication = batches.config.dataset.replication if world_size > 1 else 1
-        folder, found = self._folder(batches, live), []
+        replication = loader.config.dataset.replication if world_size > 1 else 1
+        folder = self._cache_folder(loader, live)
         self._table.read(folder)
-        total = batches.example_count()
-        with tqdm(desc="Reference", total=total, unit=" pairs", delay=1, disable=rank > 0) as progress:
-            for items in batches.examples():
-                own = items[rank // replication :: world_size // replication]
-                keys = [path.key() for pair in own for path in pair.sequences()]
-                known = entries_of(keys, self._table.look_up(keys))
-                is_missing = np.isnan(known["log_prob"]).reshape(-1, 2).any(1)
-                parts, end = [known[~is_missing.repeat(2)]], progress.n + len(items)
-                if gather_integers([int(is_missing.any())]).any():
-                    missing = [pair for pair, lacks in zip(own, is_missing, strict=True) if lacks]
-                    for entries in self._score(missing, batches, candidate()):
+        of_all_ranks = []
+        with tqdm(desc="Reference", total=loader.example_count(), unit=" pairs", delay=1, disable=rank > 0) as progress:
+            for pairs in loader.examples():
+                end = progress.n + len(pairs)
+                cached, missing = self._split_by_cache(pairs[rank // replication :: world_size // replication])
+                of_this_rank = [cached]
+                # A sharded model needs every rank for each pass, even one that has nothing to score.
+                if gather_integers([len(missing)]).any():
+                    for entries in _score(missing, loader, open_model()):
                         self._table.write(folder, entries)
-                        parts.append(entries)
+                        of_this_rank.append(entries)
                         progress.update(min(len(entries) // 2 * world_size, end - progress.n))
                 progress.update(end - progress.n)
-                found += gather_objects(np.concatenate(parts))
-        self._table.add(found)
+                of_all_ranks += gather_objects(np.concatenate(of_this_rank))
+        self._table.add(of_all_ranks)
 
-    def _score(self, pairs: list[Example], batches: RankBatches, candidate: Candidate) -> Iterator[np.ndarray]:
-        """In microbatches of one row, which fit wherever training does."""
-        modes = [(each, "training", False) for each in candidate.runner.backbone.inner.modules()]
-        for microbatch in batches.microbatches(pairs, candidate.runner.layout_options(False)):
-            with torch.no_grad(), patched_attributes((self, "is_computing", True), *modes):
-                keys = sequence_keys(microbatch)
-                log_probs = -candidate.forward(microbatch).sequence_losses[: len(keys)].float().cpu().numpy()
-                torch.clear_autocast_cache()  # It holds copies of the weights that lead no gradient back.
-            if not np.isfinite(log_probs).all():
-                raise PadlessError("The reference gives a pair no finite log-probability. Use a wider `precision`.")
-            yield entries_of(keys, log_probs)
+    def _split_by_cache(self, pairs: list[Example]) -> tuple[np.ndarray, list[Example]]:
+        """Return the entries of the pairs that the table has whole, and the other pairs."""
+        keys = [sequence.key() for pair in pairs for sequence in pair.sequences()]
+        entries = entries_of(keys, self._table.look_up(keys))
+        is_missing = np.isnan(entries["log_prob"]).reshape(-1, 2).any(axis=1)
+        return entries[~is_missing.repeat(2)], [pairs[index] for index in np.flatnonzero(is_missing)]
+
+
+def _score(pairs: list[Example], loader: RankBatches, candidate: Candidate) -> Iterator[np.ndarray]:
+    """Yield the table's entries for some pairs, in microbatches of one row, which fit wherever training does."""
+    eval_mode = [(module, "training", False) for module in candidate.scorer.backbone.inner.modules()]
+    with patched_attributes(*eval_mode):
+        options = candidate.scorer.layout_options()
+    for microbatch in loader.microbatches(pairs, options):
+        with torch.no_grad(), patched_attributes(*eval_mode):
+            scores = candidate.score(microbatch)
+            log_probs = scores.sequence_logprobs.float().cpu().numpy()
+            torch.clear_autocast_cache()  # It holds copies of the weights that lead no gradient back.
+        if not np.isfinite(log_probs).all():
+            raise PadlessError("The reference gives a pair no finite log-probability. Use a wider `precision`.")
+        yield entries_of(_sequence_keys(scores), log_probs)
+
+
+def _sequence_keys(scores: Scores) -> list[int]:
+    """Return the checksum of each sequence of a microbatch, from the host's copy. Filler has none."""
+    host_copy = scores.host_copy
+    if not scores.metadata.lengths or host_copy.is_target is None:
+        return []
+    masks = np.split(host_copy.is_target, host_copy.bounds[1:-1])
+    return [Example(tokens, mask).key() for tokens, mask in zip(host_copy.sequences(), masks, strict=True)]

@@ -90,11 +90,11 @@ class Loader(BatchLoader):
             return self._read_and_count()
         self._trainer, state = trainer, trainer.state
         guards.check_replication(config.dataset.replication, guards.tensor_parallel_degree(state), "dataset")
-        guards.check_kind(trainer.model, has_pairs=config.dataset.keeps_groups_whole)
+        guards.check_objective_takes_loader(trainer.model, keeps_groups_whole=config.dataset.keeps_groups_whole)
         if config.dataset.keeps_groups_whole:
             others = [state.train_dataloader, *(each.dataloader.dataloader for each in state.evaluators or ())]
             loaders = [each.dataset for each in (*others, self) if isinstance(each, Loader)]
-            trainer.model.meet_loaders(
+            trainer.model.prepare_objective(
                 [each for each in dict.fromkeys(loaders) if each.feed.config.dataset.keeps_groups_whole], state
             )
         if is_flat(filler(self.dataset.collator)):
@@ -130,7 +130,8 @@ class Loader(BatchLoader):
             if is_flat(batch) and isinstance(trainer.model, FlatRowModel):
                 # An overflow may have cut the check short on some ranks only, so each try at the first step repeats it.
                 is_first_step = trainer.is_training and not trainer.has_trained_a_step
-                options = trainer.model.layout_options(trainer.state, checks_again=is_first_step)
+                trainer.model.run_check(trainer.state, again=is_first_step)
+                options = trainer.model.layout_options()
         else:
             options = self.dataset.layout_options()
         return self.dataset.split(batch, microbatch_size, options)

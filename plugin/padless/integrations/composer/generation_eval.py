@@ -109,7 +109,7 @@ class GenerationEval(Callback):
             model,
             device_of(state),
             state.rank_zero_seed,
-            takes_flat_rows=isinstance(model, FlatRowModel) and model.takes_flat_rows,
+            takes_flat_rows=isinstance(model, FlatRowModel) and model.has_passed_check,
             is_sharded=dist.get_world_size() > 1 and not state.is_model_ddp,
             ranks_per_model=tensor_parallel_degree(state),
         )

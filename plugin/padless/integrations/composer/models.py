@@ -1,86 +1,152 @@
 """Flat rows in Composer's model wrappers."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 import torch
 from composer.core import Precision, State, get_precision_context
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 from composer.models.huggingface import maybe_get_underlying_model
+from torch import Tensor, nn
+from torchmetrics import Metric
+from typing_extensions import Unpack
 
-from padless.batching.flat import BOUNDS, is_flat
+from padless.batching.fed_model import note_model
+from padless.batching.flat import BOUNDS, Batch, is_flat
 from padless.batching.layout import LayoutOptions
+from padless.batching.loader import RankBatches
 from padless.integrations.composer.internals import AnyConfigModel, add_to_metric
+from padless.model.backbone import Backbone
 from padless.model.flops import Flops
-from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.hugging_face.modules import freeze_other_modalities
-from padless.model.runner import FP8_TOKEN_MULTIPLE, FlatRunner, Sharing
+from padless.model.hugging_face.scoring import backbone_of
+from padless.model.objective import CrossEntropy, LiveModel, Objective, check_takes_padded_batches, compute_loss
+from padless.model.scorer import FP8_TOKEN_MULTIPLE, Scorer, Sharing
 from padless.util.labels import IGNORED
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 __all__ = ["CausalLM"]
 
+# What Composer passes from one of a model's methods to the next: a mapping, logits, or generated text.
+Outputs: TypeAlias = Any
 
-def _is_accuracy(metric: Any) -> bool:
+
+class HuggingFaceModelArguments(TypedDict, total=False):
+    """Composer's `HuggingFaceModel` takes these arguments after the model and the tokenizer."""
+
+    use_logits: bool
+    metrics: Sequence[Metric] | None
+    eval_metrics: Sequence[Metric] | None
+    shift_labels: bool | None
+    allow_embedding_resizing: bool
+    peft_config: "PeftConfig | None"
+    should_save_peft_only: bool
+
+
+def _is_accuracy(metric: Metric) -> bool:
     return type(metric).__name__ == "TokenAccuracy" and type(metric).__module__.startswith(("llmfoundry.", "padless."))
 
 
-def _needs_logits(metric: Any) -> bool:
+def _needs_logits(metric: Metric) -> bool:
     return type(metric) not in (LanguageCrossEntropy, LanguagePerplexity) and not _is_accuracy(metric)
 
 
 def device_of(state: State) -> torch.device:
+    """Return the device on which this rank's model computes."""
     return state.device.tensor_to_device(torch.zeros(())).device
 
 
+def _precision_without_fp8(state: State) -> contextlib.AbstractContextManager[None]:
+    return get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False)
+
+
 class FlatRowModel(AnyConfigModel):
-    """Takes flat rows itself, and leaves every other batch to the stock class that follows it."""
+    """Takes flat rows itself, and leaves every other batch to the stock class that follows it.
 
-    def make_runner(self, inner: Any, share_prefixes: Sharing) -> FlatRunner:
-        return FlatRunner(HuggingFaceBackbone(inner), share_prefixes)
+    A subclass calls `set_up_scorer` once the stock class is initialised. It may set another `objective` before that.
+    """
 
-    def take_flat_rows(self, share_prefixes: Sharing) -> None:
+    objective: Objective = CrossEntropy()
+
+    def make_backbone(self, inner: "PreTrainedModel") -> Backbone:
+        """Return the backbone for the model, which is given without PEFT's wrapper."""
+        return backbone_of(inner, self.objective.needs)
+
+    def set_up_scorer(self, share_prefixes: Sharing) -> None:
+        """Make this wrapper take flat rows."""
         freeze_other_modalities(self.model)
-        self.runner = self.make_runner(maybe_get_underlying_model(self.model), share_prefixes)
-        backbone = self.runner.backbone
+        backbone = self.make_backbone(maybe_get_underlying_model(self.model))
+        self.scorer = Scorer(backbone, share_prefixes)
+        self.objective.attach(backbone)
         with contextlib.suppress(AttributeError, TypeError):  # Not every config says how large its attention is.
             self._flops = Flops(backbone.inner, backbone.head())
         self.model_forward_args.add(BOUNDS)
+        note_model(self)
 
     @property
-    def takes_flat_rows(self) -> bool:
-        """Whether it has passed the start-up check."""
-        return self.runner.abilities is not None
+    def has_passed_check(self) -> bool:
+        """Whether the start-up check has run, and has found that the model can take flat rows."""
+        return self.scorer.abilities is not None
 
-    def layout_options(self, state: State, *, checks_again: bool) -> LayoutOptions:
-        """For a loader. All ranks ask together, since the answer may need the start-up check."""
+    def run_check(self, state: State, *, again: bool = False) -> None:
+        """Run the start-up check in the trainer's precision, unless that is done. All ranks call this together."""
         if state.precision == Precision.AMP_FP8:
-            self.runner.token_multiple = FP8_TOKEN_MULTIPLE
-        if checks_again or not self.takes_flat_rows:
-            with get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False):
-                self.runner.run_check(self.model, device_of(state))
-        return self.runner.layout_options(self.training)
+            self.scorer.token_multiple = FP8_TOKEN_MULTIPLE
+        if again or not self.has_passed_check:
+            with _precision_without_fp8(state):
+                self.scorer.run_check(self.model, device_of(state))
+
+    def layout_options(self) -> LayoutOptions:
+        """Return what this model would do with a flat row now. A loader sizes microbatches by it."""
+        return self.scorer.layout_options()
+
+    def prepare_objective(self, loaders: Sequence[RankBatches], state: State) -> None:
+        """Let the objective go through the data, as DPO does for its reference. All ranks call this together."""
+        self.run_check(state)
+        device = device_of(state)
+        score = partial(self.scorer.score, self.model, device=device, needs=self.objective.needs)
+        # Weights that are loaded only to be evaluated are no run's starting weights.
+        is_only_evaluated = state.train_dataloader is None and bool(state.load_path)
+        is_at_start = state.timestamp.batch == 0 and not is_only_evaluated
+        with _precision_without_fp8(state):
+            self.objective.prepare(LiveModel(self, self.scorer, score, device, is_at_start, state.load_path), loaders)
 
     @torch.compiler.disable(recursive=False)
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Batch) -> Outputs:
         if not is_flat(batch):
             return super().forward(batch)
-        needs_logits = not self.training or any(map(_needs_logits, self.get_metrics(is_train=True).values()))
+        keeps_logits = self._begin_forward()
         device = batch["input_ids"].device
-        return self.runner(self.model, batch, device, is_training=self.training, needs_logits=needs_logits)
+        return compute_loss(self.objective, self.scorer, self.model, batch, device, keeps_logits=keeps_logits)
 
-    def loss(self, outputs: Any, batch: Any) -> Any:
-        return outputs["loss"] if is_flat(batch) else super().loss(outputs, batch)
+    @torch.compiler.disable
+    def _begin_forward(self) -> bool:
+        """Make this the default model of loaders, and tell whether a metric will want the logits."""
+        note_model(self)
+        return not self.training or any(map(_needs_logits, self.get_metrics(is_train=True).values()))
 
-    def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
+    def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        if is_flat(batch):
+            return outputs["loss"]
+        check_takes_padded_batches(self.objective, batch)
+        return super().loss(outputs, batch)
+
+    def eval_forward(self, batch: Batch, outputs: Outputs = None) -> Outputs:
         if not is_flat(batch):
             return super().eval_forward(batch, outputs)
-        outputs = self.forward(batch) if outputs is None else outputs
+        if outputs is None:
+            outputs = self.forward(batch)
         self.labels = outputs.get("targets")
         return outputs.get("logits", outputs)
 
-    def update_metric(self, batch: Any, outputs: Any, metric: Any) -> Any:
-        if not (is_flat(batch) and isinstance(outputs, Mapping)):
+    def update_metric(self, batch: Batch, outputs: Outputs, metric: Metric) -> Mapping[str, object]:
+        has_only_losses = is_flat(batch) and isinstance(outputs, Mapping)  # Otherwise `outputs` are the logits.
+        if not has_only_losses:
             return super().update_metric(batch, outputs, metric)
         targets = (outputs["targets"] != IGNORED).sum()
         if _is_accuracy(metric):
@@ -91,16 +157,34 @@ class FlatRowModel(AnyConfigModel):
 
     @property
     def flops_per_batch(self) -> Flops:
-        """Absent where the count cannot be made, and `speed_monitor` then leaves it out."""
+        """The function that counts a batch's arithmetic. Where there is none, `speed_monitor` leaves that out."""
         return self._flops
 
 
 class CausalLM(FlatRowModel):
-    """Composer's `HuggingFaceModel`, with the same arguments, for a causal model that is fed flat rows."""
+    """Composer's `HuggingFaceModel`, for a causal language model that is fed flat rows.
 
-    def __init__(self, model: Any, tokenizer: Any = None, *, share_prefixes: Sharing = True, **arguments: Any) -> None:
-        metrics = [LanguageCrossEntropy(), LanguagePerplexity()]
-        super().__init__(
-            model, tokenizer, **{"use_logits": True, "shift_labels": True, "metrics": metrics, **arguments}
-        )
-        self.take_flat_rows(share_prefixes)
+    Args:
+        model: A causal language model of transformers, with or without PEFT.
+        tokenizer: Its tokenizer, which is saved with checkpoints.
+        share_prefixes: Whether what sequences have in common is computed once. True does so only where each sequence
+            gets the result that it would get alone. "always" does so under dropout too, with one draw for a prefix.
+        **arguments: The other arguments of `HuggingFaceModel`. Here `use_logits` and `shift_labels` are true by
+            default, and the `metrics` are cross-entropy and perplexity.
+
+    Example:
+        >>> model = padless.CausalLM(AutoModelForCausalLM.from_pretrained(name), tokenizer)
+        >>> Trainer(model=model, train_dataloader=loader, max_duration="1ep").fit()
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
+        *,
+        share_prefixes: Sharing = True,
+        **arguments: Unpack[HuggingFaceModelArguments],
+    ) -> None:
+        defaults = {"use_logits": True, "shift_labels": True, "metrics": [LanguageCrossEntropy(), LanguagePerplexity()]}
+        super().__init__(model, tokenizer, **{**defaults, **arguments})
+        self.set_up_scorer(share_prefixes)

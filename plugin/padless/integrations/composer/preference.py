@@ -1,36 +1,39 @@
-"""Pairs in Composer's model wrappers."""
+"""Pairs in Composer's model wrappers, and the metrics that they log."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
-from composer.core import State, get_precision_context
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
+from typing_extensions import Unpack
 
-from padless.batching.flat import is_flat
-from padless.batching.loader import RankBatches
+from padless.batching.flat import Batch, is_flat
+from padless.config.arguments import DPOArguments
 from padless.config.model import DPOKeys
-from padless.integrations.composer.models import FlatRowModel, device_of
-from padless.model.hugging_face.backbone import HuggingFaceBackbone
-from padless.model.hugging_face.scoring import ScoringBackbone, take_pad_token
-from padless.model.runner import FlatRunner, Sharing, wrong_kind_of_batch
-from padless.objectives.runners import DPORunner, RewardRunner
-from padless.objectives.weights import Live
+from padless.integrations.composer.models import FlatRowModel, HuggingFaceModelArguments, Outputs
+from padless.model.hugging_face.scoring import take_pad_token
+from padless.model.scorer import Sharing
+from padless.objectives.pairs import PreferenceObjective, RewardObjective, not_pairs_error
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["DPO", "RewardModel"]
 
 
 class _MeanOverPairs(Metric):
+    """The mean of one value for each pair, over all ranks. It is logged under the name of the subclass."""
+
     def __init__(self) -> None:
         super().__init__()
         for name in ("total", "pairs"):
             self.add_state(name, torch.tensor(0.0), "sum")
 
-    def value(self, outputs: Any) -> Tensor:
+    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
         raise NotImplementedError
 
-    def update(self, outputs: Any) -> None:
+    def update(self, outputs: Mapping[str, Tensor]) -> None:
         values = self.value(outputs).to(self.device)
         self.total += values.sum()
         self.pairs += len(values)
@@ -40,93 +43,116 @@ class _MeanOverPairs(Metric):
 
 
 class PreferenceLoss(_MeanOverPairs):
-    def value(self, outputs: Any) -> Tensor:
+    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
         return outputs["pair_losses"]
 
 
 class ChosenReward(_MeanOverPairs):
-    def value(self, outputs: Any) -> Tensor:
+    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
         return outputs["chosen_rewards"]
 
 
 class RejectedReward(_MeanOverPairs):
-    def value(self, outputs: Any) -> Tensor:
+    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
         return outputs["rejected_rewards"]
 
 
 class RewardMargin(_MeanOverPairs):
-    def value(self, outputs: Any) -> Tensor:
+    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
         return outputs["chosen_rewards"] - outputs["rejected_rewards"]
 
 
 class PreferenceAccuracy(_MeanOverPairs):
-    def value(self, outputs: Any) -> Tensor:
+    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
         return outputs["chosen_rewards"] > outputs["rejected_rewards"]
 
 
+def _pair_metrics() -> dict[str, Metric]:
+    classes = PreferenceLoss, ChosenReward, RejectedReward, RewardMargin, PreferenceAccuracy
+    return {metric_class.__name__: metric_class() for metric_class in classes}
+
+
 class PairModel(FlatRowModel):
-    dpo_keys: DPOKeys | None = None  # Without them, it is a reward model.
+    """A wrapper whose objective is over pairs. A subclass calls `set_up_pairs` after `set_up_scorer`."""
 
-    def make_runner(self, inner: Any, share_prefixes: Sharing) -> FlatRunner:
-        if self.dpo_keys:
-            return DPORunner(HuggingFaceBackbone(inner), share_prefixes, self.dpo_keys)
-        backbone = ScoringBackbone(inner)
-        if self.tokenizer is not None:
+    def set_up_pairs(self, *, has_train_metrics: bool) -> None:
+        """Replace the metrics of a language model with those of pairs, and give a classifier its pad token."""
+        backbone, val_metrics = self.scorer.backbone, _pair_metrics()
+        if backbone.predicts_tokens:  # In-context evaluation still works.
+            for name, metric in self.get_metrics().items():
+                if name.startswith("InContextLearning"):
+                    val_metrics[name] = metric
+        elif self.tokenizer is not None:
             take_pad_token(backbone.config, self.tokenizer)
-        return RewardRunner(backbone, share_prefixes)
+        self.train_metrics = _pair_metrics() if has_train_metrics else {}
+        self.val_metrics = val_metrics
 
-    def use_pair_metrics(self, *, in_training: bool) -> None:
-        def metrics() -> dict[str, Metric]:
-            return {kind.__name__: kind() for kind in _MeanOverPairs.__subclasses__()}
-
-        in_context = {name: each for name, each in self.get_metrics().items() if name.startswith("InContextLearning")}
-        self.train_metrics = metrics() if in_training else {}
-        self.val_metrics = {**metrics(), **(in_context if self.dpo_keys else {})}
-
-    def meet_loaders(self, loaders: Sequence[RankBatches], state: State) -> None:
-        if not (isinstance(self.runner, DPORunner) and self.runner.reference):
-            return
-        self.layout_options(state, checks_again=False)
-        device = device_of(state)
-
-        def forward(batch: Any) -> Any:
-            return self.runner(self.model, batch, device, is_training=False, needs_logits=False)
-
-        # Weights that are loaded only to be evaluated are no run's starting weights.
-        is_at_start = state.timestamp.batch == 0 and (state.train_dataloader is not None or not state.load_path)
-        with get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False):
-            live = Live(self, self.runner, forward, device)
-            self.runner.reference.compute(loaders, live, is_at_start=is_at_start, checkpoint=state.load_path)
-
-    def loss(self, outputs: Any, batch: Any) -> Any:
-        if not is_flat(batch):
-            raise wrong_kind_of_batch(has_pairs=False)
-        return outputs["loss"]
-
-    def update_metric(self, batch: Any, outputs: Any, metric: Any) -> Any:
+    def update_metric(self, batch: Batch, outputs: Outputs, metric: Metric) -> Mapping[str, object]:
         if not isinstance(metric, _MeanOverPairs):
             return super().update_metric(batch, outputs, metric)
         if not is_flat(batch):
-            raise wrong_kind_of_batch(has_pairs=False)
+            raise not_pairs_error()
         metric.update(outputs)
         return {}
 
 
-class DPO(PairModel):
-    """`CausalLM` for pairs. It also takes the keys that `padless_dpo` adds."""
+class _DPOModelArguments(HuggingFaceModelArguments, DPOArguments):
+    pass
 
-    def __init__(self, model: Any, tokenizer: Any = None, *, share_prefixes: Sharing = True, **arguments: Any) -> None:
-        self.dpo_keys = DPOKeys.take_from(arguments, "DPO")
-        super().__init__(model, tokenizer, **{"use_logits": True, "shift_labels": True, **arguments})
-        self.take_flat_rows(share_prefixes)
-        self.use_pair_metrics(in_training=arguments.get("metrics") != [])
+
+class DPO(PairModel):
+    """Composer's `HuggingFaceModel`, for a causal language model that is trained on pairs with DPO or a relative.
+
+    Its dropout is off. The reference is computed before the first batch.
+
+    Args:
+        model: A causal language model of transformers, with or without PEFT.
+        tokenizer: Its tokenizer, which is saved with checkpoints.
+        share_prefixes: Whether a pair's prompt, and whatever else sequences have in common, is computed once.
+        **arguments: The keys that `padless_dpo` adds, such as `loss_type` and `beta`, and the other arguments of
+            `HuggingFaceModel`. The metrics are those of pairs, and `metrics=[]` leaves them out of training.
+
+    Example:
+        >>> model = padless.DPO(AutoModelForCausalLM.from_pretrained(name), tokenizer, beta=0.1)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
+        *,
+        share_prefixes: Sharing = True,
+        **arguments: Unpack[_DPOModelArguments],
+    ) -> None:
+        stock_arguments = {"use_logits": True, "shift_labels": True, **arguments}
+        self.objective = PreferenceObjective(DPOKeys.take_from(stock_arguments, "DPO"))
+        super().__init__(model, tokenizer, **stock_arguments)
+        self.set_up_scorer(share_prefixes)
+        self.set_up_pairs(has_train_metrics=arguments.get("metrics") != [])
 
 
 class RewardModel(PairModel):
-    """Composer's `HuggingFaceModel`, for an `AutoModelForSequenceClassification` with `num_labels=1`."""
+    """Composer's `HuggingFaceModel`, for a reward model that is trained on pairs with the Bradley-Terry loss.
 
-    def __init__(self, model: Any, tokenizer: Any = None, *, share_prefixes: Sharing = True, **arguments: Any) -> None:
+    Args:
+        model: An `AutoModelForSequenceClassification` with `num_labels=1`, with or without PEFT. Its dropout is
+            switched off.
+        tokenizer: Its tokenizer. A config without a pad token gets the tokenizer's.
+        share_prefixes: Whether a pair's prompt, and whatever else sequences have in common, is computed once.
+        **arguments: The other arguments of `HuggingFaceModel`. The metrics are those of pairs, and `metrics=[]` leaves
+            them out of training. Checkpoints hold the whole model, whatever `should_save_peft_only` says.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
+        *,
+        share_prefixes: Sharing = True,
+        **arguments: Unpack[HuggingFaceModelArguments],
+    ) -> None:
+        self.objective = RewardObjective()
         # Composer's checkpoints of an adapter alone do not bring the score head back.
         super().__init__(model, tokenizer, **{**arguments, "should_save_peft_only": False})
-        self.take_flat_rows(share_prefixes)
-        self.use_pair_metrics(in_training=arguments.get("metrics") != [])
+        self.set_up_scorer(share_prefixes)
+        self.set_up_pairs(has_train_metrics=arguments.get("metrics") != [])

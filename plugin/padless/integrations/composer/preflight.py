@@ -13,8 +13,9 @@ from padless.config.loader import LoaderConfig
 from padless.config.model import PAIR_MODELS
 from padless.config.values import YamlMapping
 from padless.integrations.composer.data_spec import HOW_TO_START_AFRESH
-from padless.integrations.composer.guards import check_replication, leaking_pair_error
-from padless.model.runner import wrong_kind_of_batch
+from padless.integrations.composer.guards import check_replication, leaking_model_error
+from padless.model.objective import whole_groups_error
+from padless.objectives.pairs import not_pairs_error
 from padless.util.errors import PadlessError, warn_once
 
 _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "finetune_embedding_model")
@@ -27,7 +28,8 @@ def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
         where = key_of(role)
         has_pairs = loader.get("name") == "padless_preference"
         if has_pairs != (model in PAIR_MODELS) and _is_known(model):
-            raise PadlessError(f"`{where}` does not suit `{model}`. {wrong_kind_of_batch(has_pairs=has_pairs)}")
+            remedy = whole_groups_error() if has_pairs else not_pairs_error()
+            raise PadlessError(f"`{where}` does not suit `{model}`. {remedy}")
         if loader.get("name") not in LOADERS:
             _check_stock_loader(loader, model, where)
             continue
@@ -70,7 +72,7 @@ def _check_collator(loader: LoaderConfig, model: str, where: str) -> None:
             "`collator: padded` and `decoder_only_format: false`."
         )
     if loader.keys.collator == "padding_free" and model in _STOCK_MODELS:
-        raise leaking_pair_error(f"`{model}`")
+        raise leaking_model_error(f"`{model}`")
 
 
 def _check_sharded_checkpoint(config: YamlMapping) -> None:

@@ -1,13 +1,14 @@
 """Keeping the sequences of a flat row apart in any model of transformers.
 
-Attention that goes through transformers' interface becomes padless's. Any other mixer is given each sequence as a row.
+A mixer is a layer's part that passes information between tokens. Attention that goes through transformers' interface
+is replaced by padless's, which runs on the tree. Any other mixer is given each sequence as a row.
 """
 
 import inspect
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -22,100 +23,119 @@ from padless.model.hugging_face.rotary import embed_by_length, is_rotary_embeddi
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch, patched_attributes
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 # Settings that show only in long sequences, and what the start-up check makes of them.
 _SHRUNK = {r"(sliding|attention)_window(_size)?": 4, "attention_chunk_size": 5, r"floor_scale|.*_n_floor": 3}
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _ROUTER_LOSS_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
+# `_update_causal_mask` of transformers 4.51. Its arguments and its result differ from model to model.
+_MaskMaker: TypeAlias = Callable[..., Any]
+
 
 class HuggingFaceBackbone(Backbone):
-    def __init__(self, inner: Any) -> None:
+    """The backbone of a causal language model of transformers."""
+
+    def __init__(self, inner: "PreTrainedModel") -> None:
         super().__init__(inner)
         self.config = inner.config.get_text_config()
         self._modules = modules = list(text_modules(inner))
         self._mixers = list(find_mixers(inner))
-        self._attentions = [each for each in self._mixers if uses_attention_interface(each)]
-        self._fused = self._attentions
-        configs = (getattr(each, "config", None) for each in modules)
-        self._configs = list({id(each): each for each in configs if isinstance(each, PretrainedConfig)}.values())
-        self._mask_makers = [each for each in modules if hasattr(type(each), "_update_causal_mask")]
-        self._name_keepers = [each for each in modules if "_attn_implementation" in vars(each)]
+        self._attentions = [mixer for mixer in self._mixers if uses_attention_interface(mixer)]
+        self._has_fallen_back = False
+        self._configs = _configs_of(modules)
+        self._mask_makers = [module for module in modules if hasattr(type(module), "_update_causal_mask")]
+        self._modules_naming_attention = [module for module in modules if "_attn_implementation" in vars(module)]
         self.longest_sharing = length_of_usual_frequencies(self.config)
-        within_mixers = {each for mixer in self._mixers for each in mixer.modules()}
-        self._rotaries = [each for each in modules if is_rotary_embedding(each) and each not in within_mixers]
-        tables = (getattr(each, name, None) for each in modules for name in _POSITION_TABLES)
-        if any(isinstance(each, nn.Embedding) for each in tables):
+        within_mixers = {module for mixer in self._mixers for module in mixer.modules()}
+        self._rotaries = [module for module in modules if is_rotary_embedding(module) and module not in within_mixers]
+        if any(map(_has_position_table, modules)):
             self.longest_sequence = getattr(self.config, "max_position_embeddings", None)
         protect_cache_from_fsdp(inner)
 
     def fall_back(self) -> bool:
-        if not self._fused:
+        if not self._tree_mixers():
             return False
-        self._fused = []
+        self._has_fallen_back = True
         return True
 
-    def start_afresh(self) -> None:
-        self._fused = self._attentions
+    def undo_fall_back(self) -> None:
+        self._has_fallen_back = False
 
-    def _apart(self) -> list[nn.Module]:
-        return (
-            [each for each in self._mixers if each not in self._fused] if len(self._fused) < len(self._mixers) else []
-        )
+    def _tree_mixers(self) -> list[nn.Module]:
+        """Return the mixers that run on the tree."""
+        return [] if self._has_fallen_back else self._attentions
 
-    def why_not_share(self, is_training: bool, *, minds_dropout: bool = True) -> str | None:
-        if apart := self._apart():
-            return f"{type(apart[0]).__name__} is run on each sequence by itself"
-        return super().why_not_share(is_training, minds_dropout=minds_dropout)
+    def _per_sequence_mixers(self) -> list[nn.Module]:
+        """Return the mixers that are given each sequence as a row."""
+        on_tree = self._tree_mixers()
+        if len(on_tree) == len(self._mixers):
+            return []
+        return [mixer for mixer in self._mixers if mixer not in on_tree]
+
+    def why_never_share(self) -> str | None:
+        per_sequence = self._per_sequence_mixers()
+        return f"{type(per_sequence[0]).__name__} is run on each sequence by itself" if per_sequence else None
 
     def attention_named(self, name: str) -> list[Patch]:
-        patches: list[Patch] = [(each, "_attn_implementation_internal", name) for each in self._configs]
-        return patches + [(each, "_attn_implementation", name) for each in self._name_keepers]
+        """Return the patches that make the model use this implementation of attention."""
+        patches: list[Patch] = [(config, "_attn_implementation_internal", name) for config in self._configs]
+        return patches + [(module, "_attn_implementation", name) for module in self._modules_naming_attention]
 
     def patches(self, inputs: FlatInputs) -> list[Patch]:
         if getattr(self.config, "z_loss_coefficient", 0):
             raise self.refusal("`z_loss_coefficient` adds a loss over all logits")
-        apart, patches = self._apart(), self._rotary_patches(inputs)
-        own_name = self._own_attention_name()
-        patches += self.attention_named(ATTENTION_NAME)
-        patches += [(each, "padless_own_attention", own_name if apart else None) for each in self._configs]
-        patches += [(each, "_update_causal_mask", self._mask_planner(each, bool(apart))) for each in self._mask_makers]
-        for each in self._fused:
-            patches.append((each, "padless_inputs", inputs))
-            if getattr(each, "attn_temperature_tuning", False) and not each.use_rope:
-                patches += [(each, "attn_temperature_tuning", False), (each, "padless_tunes_temperature", True)]
-        if apart:
-            rows = PerSequence(inputs, self.attention_named(own_name), self._least_fill(apart))
-            patches += [(each, "forward", partial(rows.run, each.forward)) for each in apart]
+        per_sequence, stock_name = self._per_sequence_mixers(), self._stock_attention_name()
+        patches = self._rotary_patches(inputs) + self.attention_named(ATTENTION_NAME)
+        for config in self._configs:
+            patches.append((config, "padless_own_attention", stock_name if per_sequence else None))
+        for module in self._mask_makers:
+            patches.append((module, "_update_causal_mask", self._mask_planner(module, bool(per_sequence))))
+        for mixer in self._tree_mixers():
+            patches.append((mixer, "padless_inputs", inputs))
+            if getattr(mixer, "attn_temperature_tuning", False) and not mixer.use_rope:
+                patches += [(mixer, "attn_temperature_tuning", False), (mixer, "padless_tunes_temperature", True)]
+        if per_sequence:
+            rows = PerSequence(inputs, self.attention_named(stock_name), self._least_fill(per_sequence))
+            patches += [(mixer, "forward", partial(rows.run, mixer.forward)) for mixer in per_sequence]
         return patches
 
-    def _least_fill(self, apart: list[nn.Module]) -> float:
-        if any(_waits_for_other_ranks(part) for each in apart for part in list(each.modules())[1:]):
+    def _least_fill(self, mixers: list[nn.Module]) -> float:
+        """Return the least share of real tokens that a padded call of these mixers may have."""
+        parts = (part for mixer in mixers for part in mixer.modules() if part is not mixer)
+        if any(map(_waits_for_other_ranks, parts)):
             return 0  # One call, as on every other rank.
         # An attention that picks its own keys may break ties by the length of the row, so it gets no padding.
-        return 0.8 if self._fused is self._attentions else 1
+        return 1 if self._has_fallen_back else 0.8
 
-    def _own_attention_name(self) -> str:
-        """SDPA would ignore a softcap."""
+    def _stock_attention_name(self) -> str:
         name = self.config._attn_implementation or "eager"
-        return "eager" if name == "sdpa" and getattr(self.config, "attn_logit_softcapping", None) else name
+        if name == "sdpa" and getattr(self.config, "attn_logit_softcapping", None):
+            return "eager"  # SDPA would ignore the softcap.
+        return name
 
     def _rotary_patches(self, inputs: FlatInputs) -> list[Patch]:
         if self.longest_sharing is None:
             return []
         if not self._rotaries:
             raise self.refusal("its rotary frequencies depend on the length, in a way of its own")
-        arguments = inputs.layout.tree, self.longest_sharing
-        return [(each, "forward", partial(embed_by_length, each.forward, *arguments)) for each in self._rotaries]
+        tree = inputs.layout.tree
+        return [
+            (rotary, "forward", partial(embed_by_length, rotary.forward, tree, self.longest_sharing))
+            for rotary in self._rotaries
+        ]
 
-    def _mask_planner(self, owner: nn.Module, may_be_built: bool) -> Callable[..., Any]:
-        """What stands for `_update_causal_mask`, in transformers 4.51."""
-        own = owner._update_causal_mask
-        has_chunks = "chunked_attention_mask" in inspect.unwrap(type(owner)._update_causal_mask).__code__.co_varnames
-        if not may_be_built:
+    def _mask_planner(self, module: "PreTrainedModel", may_need_mask: bool) -> _MaskMaker:
+        """Return what stands for `_update_causal_mask`, in transformers 4.51."""
+        has_chunks = "chunked_attention_mask" in inspect.unwrap(type(module)._update_causal_mask).__code__.co_varnames
+        if not may_need_mask:
             return partial(_no_mask, self.config.attention_chunk_size if has_chunks else None)
-        return partial(_plan_mask, own, has_chunks, self.attention_named(self._own_attention_name()))
+        stock_attention = self.attention_named(self._stock_attention_name())
+        return partial(_plan_mask, module._update_causal_mask, has_chunks, stock_attention)
 
-    def arguments(self, inputs: FlatInputs) -> dict[str, Any]:
+    def arguments(self, inputs: FlatInputs) -> dict[str, object]:
         # Without a mask, transformers would wait for the device, to look for packed sequences in the positions. A
         # router's loss also takes its real tokens from the mask.
         return {
@@ -128,21 +148,23 @@ class HuggingFaceBackbone(Backbone):
 
     def call_unchanged(self, model: nn.Module, input_ids: Tensor, *, is_fused: bool) -> Tensor:
         name = "sdpa" if is_fused and self.inner._supports_sdpa else "eager"
-        with patched_attributes(*self.attention_named(name) if self._attentions else ()):
+        patches = self.attention_named(name) if self._attentions else []
+        with patched_attributes(*patches):
             mask = torch.ones_like(input_ids)
             return model(input_ids=input_ids, attention_mask=mask, use_cache=False, return_dict=True).logits
 
     def shrunk_limits(self) -> list[Patch]:
         # Qwen2 of transformers 4.51 has a window in its mask that its config switches off.
         is_window_off = not HAS_MASK_INTERFACE and getattr(self.config, "use_sliding_window", True) is False
-        return [
-            (owner, name, small)
-            for owner in (*self._configs, *self._modules)
-            for name, value in vars(owner).items()
-            if type(value) is int and not (is_window_off and "window" in name)
-            for pattern, small in _SHRUNK.items()
-            if value > 2 * small and re.fullmatch(pattern, name)
-        ]
+        patches: list[Patch] = []
+        for owner in (*self._configs, *self._modules):
+            for name, value in vars(owner).items():
+                if type(value) is not int or (is_window_off and "window" in name):
+                    continue
+                for pattern, small in _SHRUNK.items():
+                    if value > 2 * small and re.fullmatch(pattern, name):
+                        patches.append((owner, name, small))
+        return patches
 
     def router_loss_weight(self) -> float:
         for owner in (self.inner, self.config):
@@ -152,29 +174,50 @@ class HuggingFaceBackbone(Backbone):
         raise self.refusal("the weight of its router loss is not known")
 
 
+def _configs_of(modules: list[nn.Module]) -> list[PretrainedConfig]:
+    """Return each config object that these modules hold, once."""
+    by_identity = {}
+    for module in modules:
+        config = getattr(module, "config", None)
+        if isinstance(config, PretrainedConfig):
+            by_identity[id(config)] = config
+    return list(by_identity.values())
+
+
+def _has_position_table(module: nn.Module) -> bool:
+    return any(isinstance(getattr(module, name, None), nn.Embedding) for name in _POSITION_TABLES)
+
+
 def _waits_for_other_ranks(module: nn.Module) -> bool:
-    """An FSDP unit does, and so do the hooks of Composer's `auto` microbatching."""
+    """An FSDP unit waits for the other ranks, and so do the hooks of Composer's `auto` microbatching."""
     return bool(module._backward_hooks) or hasattr(module, "_fsdp_wrapped_module") or hasattr(module, "unshard")
 
 
-def _no_mask(chunk: int | None, *arguments: Any, **keywords: Any) -> Any:
+def _no_mask(chunk: int | None, *arguments: object, **keywords: object) -> tuple[None, MaskPlan] | None:
     return None if chunk is None else (None, MaskPlan(chunk=chunk))
 
 
 def _plan_mask(
-    own: Callable[..., Any], has_chunks: bool, own_attention: list[Patch], *arguments: Any, **keywords: Any
-) -> Any:
-    def build(which: int | None, rows: int, tokens: int) -> Any:
-        def resized(value: Any) -> Any:
+    make_mask: _MaskMaker, has_chunks: bool, stock_attention: list[Patch], *arguments: object, **keywords: object
+) -> MaskPlan | tuple[MaskPlan, MaskPlan]:
+    """Put off making the stock mask until the shape of the rows that need it is known.
+
+    A model with chunked attention makes two masks, the whole one and the chunked one.
+    """
+
+    def build(mask_index: int | None, rows: int, tokens: int) -> Tensor | None:
+        def resized(value: object) -> object:
             if not isinstance(value, Tensor):
                 return value
             if value.ndim == 1:
                 return value[:tokens]
             return value.new_ones(()).expand(rows, tokens, *value.shape[2:])  # Only its shape and type are read.
 
-        with patched_attributes(*own_attention):
-            mask = own(*map(resized, arguments), **{name: resized(each) for name, each in keywords.items()})
-        return mask if which is None else mask[which] if mask[which] is not None else mask[0]
+        with patched_attributes(*stock_attention):
+            masks = make_mask(*map(resized, arguments), **{name: resized(value) for name, value in keywords.items()})
+        if mask_index is None:
+            return masks
+        return masks[0] if masks[mask_index] is None else masks[mask_index]
 
     if has_chunks:
         return MaskPlan(build=partial(build, 0)), MaskPlan(build=partial(build, 1))

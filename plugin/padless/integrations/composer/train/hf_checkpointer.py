@@ -68,7 +68,7 @@ class HuggingFaceCheckpointer(Callback):
             raise PadlessError(f"{address} exists. Move it, or set `hf_checkpointer.overwrite: true`.")
 
     def _write(self, wrapper: FlatRowModel, weights: dict[str, torch.Tensor], folder: str) -> None:
-        inner = wrapper.runner.backbone.inner
+        inner = wrapper.scorer.backbone.inner
         tied = _tied_weights(inner)
         state_dict = {}
         for name, weight in weights.items():

@@ -1,0 +1,94 @@
+"""What a pass computes from the last hidden states: logits at chosen tokens, or the targets' losses in chunks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from torch import Tensor
+from torch.nn import functional
+
+from padless.model.backbone import Backbone
+from padless.model.device import at_least_fp32
+from padless.model.inputs import Targets
+from padless.model.loss import chunked_loss
+from padless.model.patching import Patch
+
+
+class HeadOutput(NamedTuple):
+    """What a head has computed. The gradient flows from `loss_sum` if there is one, and otherwise from `losses`."""
+
+    logits: Tensor | None = None
+    losses: Tensor | None = None  # Each target's cross-entropy, without its weight.
+    loss_sum: Tensor | None = None  # The sum of the losses, each times its weight.
+    is_right: Tensor | None = None  # Whether each target was the likeliest token. Only a chunked head tells.
+
+
+class Head(ABC):
+    """A function that `run_pass` puts in the place of the model's head. It serves one pass."""
+
+    patches: Sequence[Patch] = ()  # What else must change in the model for that pass.
+
+    @abstractmethod
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Return what the model is to take for its logits."""
+
+    @abstractmethod
+    def read(self, from_model: Tensor) -> HeadOutput:
+        """Return the results, given what the model has returned as its logits."""
+
+
+class LogitsHead(Head):
+    """The model's own head, run only at some of the computed tokens."""
+
+    def __init__(self, backbone: Backbone, computed_index: Tensor) -> None:
+        self._forward, self._computed_index = backbone.head_forward(), computed_index
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._forward(hidden[:, self._computed_index])
+
+    def read(self, from_model: Tensor) -> HeadOutput:
+        return HeadOutput(logits=from_model)
+
+
+class WholeLossHead(LogitsHead):
+    """Cross-entropy from the logits of all targets at once. It suits any head, and keeps the logits."""
+
+    def __init__(self, backbone: Backbone, targets: Targets, *, is_summed: bool) -> None:
+        super().__init__(backbone, targets.predicted_at)
+        self._targets, self._is_summed = targets, is_summed
+
+    def read(self, from_model: Tensor) -> HeadOutput:
+        logits = from_model[0].to(at_least_fp32(from_model.dtype))
+        losses = functional.cross_entropy(logits, self._targets.tokens, reduction="none")
+        if not self._is_summed:
+            return HeadOutput(from_model, losses)
+        weighted = losses if self._targets.weights is None else losses * self._targets.weights
+        return HeadOutput(from_model, losses.detach(), weighted.sum())
+
+
+class ChunkedLossHead(Head):
+    """Cross-entropy straight from the weights of a plain linear head, which never holds all the logits."""
+
+    def __init__(self, backbone: Backbone, targets: Targets, *, is_summed: bool) -> None:
+        self._backbone, self._targets, self._is_summed = backbone, targets, is_summed
+        # The chunks are scaled and capped here, so the model must not do that again to the losses.
+        self._logit_rules, self.patches = backbone.logit_rules()
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        linear, targets = self._backbone.head(), self._targets
+        differentiable, self._losses, self._is_right = chunked_loss(
+            hidden[:, targets.predicted_at][0],
+            cast(Tensor, linear.weight),
+            getattr(linear, "bias", None),
+            targets.tokens,
+            self._logit_rules,
+            targets.weights if self._is_summed else None,
+            is_summed=self._is_summed,
+        )
+        # The loss leaves the model as its `logits`, so that FSDP's backward hook is attached to it.
+        return differentiable.reshape(1, -1, 1).clone()
+
+    def read(self, from_model: Tensor) -> HeadOutput:
+        if self._is_summed:
+            return HeadOutput(losses=self._losses, loss_sum=from_model.sum(), is_right=self._is_right)
+        return HeadOutput(losses=from_model.flatten(), is_right=self._is_right)

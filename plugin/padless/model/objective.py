@@ -1,0 +1,206 @@
+"""Objectives, which turn a microbatch's `Scores` into a loss, and cross-entropy, which is the default."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from padless.batching.flat import Batch
+from padless.batching.metadata import METADATA, BatchMetadata
+from padless.model.backbone import Backbone
+from padless.model.scorer import Scorer
+from padless.model.scores import Needs, Scores, sum_by_sequence
+from padless.util.errors import PadlessError
+from padless.util.labels import IGNORED
+
+if TYPE_CHECKING:
+    from padless.batching.loader import RankBatches
+
+MeanOver = Literal["targets", "groups"]
+# A microbatch's part of the step's loss, alone or with other outputs by name.
+ObjectiveResult = Tensor | tuple[Tensor, Mapping[str, Tensor]]
+ObjectiveFunction = Callable[[Scores], ObjectiveResult]
+
+
+@dataclass
+class FlatOutput(ModelOutput):
+    """What a model returns for a flat microbatch. A field that does not apply is None.
+
+    Attributes:
+        loss: The loss to call `backward` on. It is scaled for the whole step.
+        logits: The logits of the targets, `[1, targets, vocabulary]`, unless the loss was computed in chunks. For a
+            batch without labels, those of every token.
+        targets: The labels that are not -100, `[1, targets]`.
+        target_losses: Each target's cross-entropy, without its weight or a gradient.
+        is_right: Whether each target was the likeliest token, if the loss was computed in chunks.
+        sequence_losses: The sum of each sequence's `target_losses`.
+        computed_tokens: The number of tokens that were computed, after sharing prefixes.
+        router_loss: The microbatch's loss that balances experts, which `loss` includes.
+        objective_outputs: What the objective returned beside its loss.
+    """
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    targets: Tensor | None = None
+    target_losses: Tensor | None = None
+    is_right: Tensor | None = None
+    sequence_losses: Tensor | None = None
+    computed_tokens: int | None = None
+    router_loss: Tensor | None = None
+    objective_outputs: dict[str, Tensor] | None = None
+
+
+class LiveModel(NamedTuple):
+    """The model that is trained, as its trainer runs it."""
+
+    root: nn.Module  # The wrapper, with whatever FSDP has wrapped in it.
+    scorer: Scorer
+    score: Callable[[Batch], Scores]  # Scores a flat microbatch. It is for use without gradients.
+    device: torch.device
+    is_at_start: bool  # Whether the model has the weights that the run starts from.
+    checkpoint: str | None = None  # The checkpoint that its weights were loaded from, if the trainer knows of one.
+
+
+class Objective(ABC):
+    """A loss that is computed from `Scores`. A subclass needs only `__call__`."""
+
+    needs: Needs = "logprobs"  # The pass holds the head, so it must know beforehand what to compute.
+    mean_over: MeanOver = "targets"
+
+    @abstractmethod
+    def __call__(self, scores: Scores) -> ObjectiveResult:
+        """Return this microbatch's part of the step's loss. The parts of all microbatches and ranks add up to it."""
+
+    def attach(self, backbone: Backbone) -> None:  # noqa: B027
+        """Meet the model when it is wrapped, which is before it is sharded and before a checkpoint is loaded."""
+
+    def prepare(self, model: LiveModel, loaders: Sequence["RankBatches"]) -> None:  # noqa: B027
+        """Do what must be done before these loaders' batches are met. All ranks call this together."""
+
+    def check_batch(self, metadata: BatchMetadata) -> None:
+        """Raise a `PadlessError` if this objective cannot take such a batch."""
+        if self.mean_over == "groups" and not metadata.keeps_groups_whole:
+            raise PadlessError(
+                "The objective is a mean over groups, and this batch is not from a loader that keeps each group in one "
+                'microbatch. Use such a loader, or set the objective\'s `mean_over` to "targets".'
+            )
+
+    def make_output(self, loss: Tensor, outputs: Mapping[str, Tensor], scores: Scores) -> FlatOutput:
+        """Return the model's output, given the scaled loss and what else `__call__` has returned."""
+        output = FlatOutput(loss, computed_tokens=scores.computed_tokens, router_loss=scores.router_loss)
+        if outputs:
+            output = replace(output, objective_outputs=dict(outputs))
+        targets, head_output = scores.targets, scores.head_output
+        if targets is None or head_output.losses is None:  # A classifier predicts no targets.
+            return output
+        losses = head_output.losses.detach()
+        return replace(
+            output,
+            logits=head_output.logits,
+            targets=targets.tokens[None],
+            target_losses=losses,
+            is_right=head_output.is_right,
+            sequence_losses=sum_by_sequence(losses, targets.sequence, len(scores.host_copy.lengths)),
+        )
+
+
+class CrossEntropy(Objective):
+    """The mean cross-entropy of the step's targets, each times its weight."""
+
+    needs = "sum"
+
+    def __call__(self, scores: Scores) -> Tensor:
+        assert scores.targets is not None
+        # Labels may have been masked since the loader counted them. The microbatch then keeps its share of the step.
+        labels_left = (scores.targets.tokens != IGNORED).sum().clamp(min=1)
+        share = sum(scores.metadata.targets) / scores.step_targets
+        return scores.loss_sum / labels_left * share
+
+    def check_batch(self, metadata: BatchMetadata) -> None:
+        if metadata.keeps_groups_whole:
+            raise whole_groups_error()
+
+
+def whole_groups_error() -> PadlessError:
+    """Return the error for a model that is trained by cross-entropy, and is given a loader of whole groups."""
+    return PadlessError(
+        "Pairs need a model for pairs. Set the model's `name` to `padless_dpo` or `padless_reward`. In Python, use "
+        "`padless.DPO` or `RewardModel` with Composer, and `padless.FlatDPO` or `FlatReward` with `Steps`."
+    )
+
+
+class _FunctionObjective(Objective):
+    """Any callable as an objective. It may have `needs`, `mean_over` and `prepare` as attributes."""
+
+    def __init__(self, function: ObjectiveFunction) -> None:
+        self._function = function
+        self.needs = getattr(function, "needs", self.needs)
+        self.mean_over = getattr(function, "mean_over", self.mean_over)
+
+    def __call__(self, scores: Scores) -> ObjectiveResult:
+        return self._function(scores)
+
+    def prepare(self, model: LiveModel, loaders: Sequence["RankBatches"]) -> None:
+        if hasattr(self._function, "prepare"):
+            self._function.prepare(model, loaders)
+
+
+def as_objective(given: ObjectiveFunction | None) -> Objective:
+    """Return the objective for what a user has given: cross-entropy for None, and a function with the defaults."""
+    if given is None:
+        return CrossEntropy()
+    if not callable(given):
+        raise PadlessError(f"`objective` must be a function that takes `Scores` and returns a loss, not {given!r}.")
+    objective = given if isinstance(given, Objective) else _FunctionObjective(given)
+    for name, choices in (("needs", get_args(Needs)), ("mean_over", get_args(MeanOver))):
+        value = getattr(objective, name)
+        if value not in choices:
+            raise PadlessError(f"An objective's `{name}` is one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return objective
+
+
+@torch.compiler.disable(recursive=False)
+def compute_loss(
+    objective: Objective, scorer: Scorer, model: nn.Module, batch: Batch, device: torch.device, *, keeps_logits: bool
+) -> FlatOutput:
+    """Score a flat microbatch and apply the objective. This is the `forward` of every wrapper.
+
+    `keeps_logits` asks for the targets' logits, as metrics need them. Only an objective that needs the sum grants it.
+    """
+    _check_batch(objective, batch)
+    keeps_logits = keeps_logits and objective.needs == "sum"
+    return _apply(objective, scorer.score(model, batch, device, objective.needs, keeps_logits=keeps_logits))
+
+
+def check_takes_padded_batches(objective: Objective, batch: Batch) -> None:
+    """Refuse a padded batch, whose loss is the stock model's, unless that is what the objective computes."""
+    _check_batch(objective, batch)
+    if not isinstance(objective, CrossEntropy):
+        raise PadlessError("An objective takes flat batches, and this one is padded. Use `collator: padding_free`.")
+
+
+@torch.compiler.disable
+def _check_batch(objective: Objective, batch: Batch) -> None:
+    """Refuse a batch that the objective cannot take. A batch made by hand keeps no groups whole."""
+    objective.check_batch(batch.get(METADATA) or BatchMetadata([], [], []))
+
+
+@torch.compiler.disable
+def _apply(objective: Objective, scores: Scores) -> FlatOutput:
+    if scores.targets is None and objective.needs != "score":
+        return FlatOutput(logits=scores.head_output.logits, computed_tokens=scores.computed_tokens)
+    result = objective(scores)
+    loss, outputs = result if isinstance(result, tuple) else (result, {})
+    if not isinstance(loss, Tensor) or loss.ndim:
+        returned = f"a tensor of the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise PadlessError(f"The objective returned {returned}. Return the loss as one number, in a tensor.")
+    metadata = scores.metadata
+    if not metadata.lengths:
+        loss = loss.nan_to_num()  # A mean over filler's empty tensors is NaN.
+    if scores.router_loss is not None:
+        loss = loss + scores.router_loss * metadata.loss_share
+    return objective.make_output(loss * metadata.loss_scale, outputs, scores)

@@ -1,0 +1,153 @@
+"""From a flat batch to its `Scores`, with every shortcut that is exact for the model."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from padless.batching.flat import Batch
+from padless.batching.layout import HostCopy, Layout, LayoutOptions
+from padless.model.backbone import Backbone
+from padless.model.check import Abilities, check
+from padless.model.device import to_device
+from padless.model.flat_pass import PassOutput, run_pass
+from padless.model.heads import ChunkedLossHead, Head, LogitsHead, WholeLossHead
+from padless.model.inputs import FlatInputs, Targets, host_copy_of, metadata_of, targets_of
+from padless.model.patching import other_checkpoints
+from padless.model.scores import Needs, Scores
+from padless.util.errors import PadlessError, warn_once
+
+FP8_TOKEN_MULTIPLE = 16
+_FP8_PACKAGES = ("transformer_engine", "torchao.float8")
+
+Sharing = bool | Literal["always"]
+
+
+class _PreparedPass(NamedTuple):
+    host_copy: HostCopy
+    inputs: FlatInputs
+    targets: Targets | None
+    head: Head
+
+
+class Scorer:
+    """Scores flat batches with one model, and knows from the start-up check which shortcuts that model allows.
+
+    `FlatModel` and Composer's wrappers each hold one. They pass it their model at each call, since FSDP may wrap that
+    later.
+    """
+
+    def __init__(self, backbone: Backbone, share_prefixes: Sharing) -> None:
+        if not isinstance(share_prefixes, bool) and share_prefixes != "always":
+            raise PadlessError(f"`share_prefixes` is true, false or always, not {share_prefixes!r}.")
+        self.backbone, self._share_prefixes = backbone, share_prefixes
+        self.abilities: Abilities | None = None  # Known once the start-up check has run.
+        self.token_multiple = 1
+
+    def run_check(self, model: nn.Module, device: torch.device) -> Abilities:
+        """All ranks call this together, once the model is on its device, sharded and in its precision."""
+        if any(type(module).__module__.startswith(_FP8_PACKAGES) for module in model.modules()):
+            self.token_multiple = FP8_TOKEN_MULTIPLE
+        self.backbone.checkpoint_patches = []
+        self.abilities = check(self.backbone, model, device, self.token_multiple)
+        self.backbone.checkpoint_patches = other_checkpoints(model)
+        if self.abilities.why_not_chunk:
+            warn_once(f"The logits of all targets are held at once, since {self.abilities.why_not_chunk}.")
+        return self.abilities
+
+    def layout_options(self) -> LayoutOptions:
+        """Return what the model would do with a flat row now, with its modules in their present modes."""
+        backbone = self.backbone
+        obstacle = self._why_not_share() if self._share_prefixes else None
+        # A classifier reads a sequence's last token, a router's loss counts every token, and some rotary frequencies
+        # go by a sequence's length.
+        needs_whole_sequences = not backbone.predicts_tokens or backbone.has_router_loss or backbone.longest_sharing
+        return LayoutOptions(
+            shares_prefixes=bool(self._share_prefixes) and not obstacle,
+            token_multiple=self.token_multiple,
+            longest_sharing=backbone.longest_sharing,
+            skips_unlabelled_ends=not needs_whole_sequences,
+            obstacle=obstacle,
+        )
+
+    def _why_not_share(self) -> str | None:
+        if reason := self.backbone.why_never_share():
+            return reason
+        if self.abilities and not self.abilities.shares_prefixes:
+            return "the start-up check found that it changes this model's results"
+        return self.backbone.why_not_share_now(minds_dropout=self._share_prefixes != "always")
+
+    @torch.compiler.disable(recursive=False)
+    def score(
+        self, model: nn.Module, batch: Batch, device: torch.device, needs: Needs, *, keeps_logits: bool = False
+    ) -> Scores:
+        """Run one pass. The first call runs the start-up check too, unless that has been done.
+
+        Args:
+            model: The backbone's model, in whatever wraps it now.
+            batch: A flat microbatch.
+            device: Where the model computes.
+            needs: What is to be computed with a gradient.
+            keeps_logits: Whether the logits of all targets are wanted, in which case they are not chunked.
+        """
+        try:
+            prepared = self._prepare(model, batch, device, needs, keeps_logits)
+            output = run_pass(self.backbone, model, prepared.inputs, prepared.head, prepared.head.patches)
+        except NotImplementedError as error:
+            raise self.backbone.refusal(str(error)) from error
+        return self._scores(batch, device, needs, prepared, output)
+
+    @torch.compiler.disable
+    def _prepare(
+        self, model: nn.Module, batch: Batch, device: torch.device, needs: Needs, keeps_logits: bool
+    ) -> _PreparedPass:
+        abilities = self.abilities or self.run_check(model, device)
+        options = self.layout_options()
+        host_copy = host_copy_of(batch, options)
+        layout = host_copy.layout(options)
+        if host_copy.must_be_shared and not options.shares_prefixes:
+            warn_once(
+                "A microbatch was made for a model that shares prefixes, and this one does not, so it takes more "
+                "memory than its budget. Give `Steps` this `model`, or `share_prefixes=False`."
+            )
+        inputs = FlatInputs(batch["input_ids"], layout, device)
+        targets = targets_of(batch, layout, device)
+        head: Head
+        if needs == "score":
+            head = LogitsHead(self.backbone, to_device(self._scored_tokens(host_copy, layout), device))
+        elif targets is None:
+            head = LogitsHead(self.backbone, to_device(layout.computed_index, device))
+        elif keeps_logits or abilities.why_not_chunk:
+            head = WholeLossHead(self.backbone, targets, is_summed=needs == "sum")
+        else:
+            head = ChunkedLossHead(self.backbone, targets, is_summed=needs == "sum")
+        return _PreparedPass(host_copy, inputs, targets, head)
+
+    def _scored_tokens(self, host_copy: HostCopy, layout: Layout) -> np.ndarray:
+        """Find where transformers scores each sequence: at its last token that is not the pad token."""
+        fed_index, starts = np.arange(len(host_copy.tokens)), host_copy.bounds[:-1]
+        pad_token = getattr(self.backbone.config, "pad_token_id", None)
+        if pad_token is not None:
+            fed_index[host_copy.tokens == pad_token] = 0
+        last_tokens = np.maximum(np.maximum.reduceat(fed_index, starts), starts)
+        return layout.computed_index[last_tokens]
+
+    @torch.compiler.disable
+    def _scores(
+        self, batch: Batch, device: torch.device, needs: Needs, prepared: _PreparedPass, output: PassOutput
+    ) -> Scores:
+        router_loss = None
+        if output.router_loss is not None and prepared.targets is not None:
+            weight = 0.0 if prepared.targets.is_placeholder else self.backbone.router_loss_weight()
+            router_loss = weight * output.router_loss
+        return Scores(
+            needs,
+            prepared.head.read(output.from_head),
+            targets=prepared.targets,
+            metadata=metadata_of(batch, prepared.host_copy),
+            host_copy=prepared.host_copy,
+            device=device,
+            computed_tokens=prepared.inputs.layout.real_tokens,
+            router_loss=router_loss,
+        )

@@ -1,0 +1,116 @@
+"""What the flat model tells an objective about one microbatch."""
+
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from padless.batching.layout import HostCopy
+from padless.batching.metadata import BatchMetadata
+from padless.model.device import to_device
+from padless.model.heads import HeadOutput
+from padless.model.inputs import Targets
+from padless.util.errors import PadlessError
+
+# What a pass computes with a gradient: the targets' summed cross-entropy, each target's log-probability, or a
+# classifier's output for each sequence.
+Needs = Literal["sum", "logprobs", "score"]
+
+
+class Scores:
+    """The model's scores for one microbatch, from which an objective makes a loss.
+
+    A target is a token that has a label, and a group is the sequences that one row of the data gives. A rank with too
+    little to do gets filler, whose tensors are empty: their sum is zero, and gives every weight a gradient of zero.
+
+    Attributes:
+        logprobs: Each target's log-probability, with a gradient.
+        sequence: For each target, the index of its sequence in the microbatch.
+        weights: The weight that the data gives each target, 1 by default.
+        sequence_logprobs: For each sequence, the sum of its `logprobs`, without weights and with a gradient.
+        group: For each sequence, the index of its group in the microbatch.
+        score: A classifier's output for each sequence, with a gradient. It takes the place of log-probabilities.
+        step_targets: The targets of the whole step, over all ranks. Like the next two, it is at least 1.
+        step_sequences: The sequences of the whole step.
+        step_groups: The groups of the whole step.
+    """
+
+    def __init__(
+        self,
+        needs: Needs,
+        head_output: HeadOutput,
+        *,
+        targets: Targets | None,
+        metadata: BatchMetadata,
+        host_copy: HostCopy,
+        device: torch.device,
+        computed_tokens: int,
+        router_loss: Tensor | None,
+    ) -> None:
+        self.needs, self.head_output, self.targets = needs, head_output, targets
+        self.metadata, self.host_copy, self.device = metadata, host_copy, device
+        self.computed_tokens, self.router_loss = computed_tokens, router_loss
+        step = metadata.step_counts
+        self.step_targets = max(step.targets, 1)
+        self.step_sequences = max(step.sequences, 1)
+        self.step_groups = max(step.groups, 1)
+
+    @property
+    def loss_sum(self) -> Tensor:
+        """The sum of the targets' cross-entropies, each times its weight, with a gradient."""
+        return self._computed(self.head_output.loss_sum, "loss_sum", "sum")
+
+    @cached_property
+    def logprobs(self) -> Tensor:
+        return -self._real_targets(self._computed(self.head_output.losses, "logprobs", "logprobs"))
+
+    @property
+    def sequence(self) -> Tensor:
+        return self._real_targets(self._labelled.sequence)
+
+    @cached_property
+    def weights(self) -> Tensor:
+        if self._labelled.weights is None:
+            return torch.ones_like(self.sequence, dtype=torch.float32)
+        return self._real_targets(self._labelled.weights)
+
+    @cached_property
+    def sequence_logprobs(self) -> Tensor:
+        return sum_by_sequence(self.logprobs, self.sequence, self._sequence_count)
+
+    @cached_property
+    def group(self) -> Tensor:
+        return to_device(self.metadata.groups, self.device)
+
+    @cached_property
+    def score(self) -> Tensor:
+        return self._computed(self.head_output.logits, "score", "score").flatten().float()[: self._sequence_count]
+
+    @property
+    def _sequence_count(self) -> int:
+        """Filler's one sequence does not count."""
+        return len(self.host_copy.lengths) if self.metadata.lengths else 0
+
+    @property
+    def _labelled(self) -> Targets:
+        if self.targets is None:
+            raise PadlessError("This batch has no `labels`, so it has no targets to score.")
+        return self.targets
+
+    def _real_targets(self, values: Tensor) -> Tensor:
+        return values[:0] if self._labelled.is_placeholder else values
+
+    def _computed(self, values: Tensor | None, name: str, needs: Needs) -> Tensor:
+        if values is None or self.needs != needs:
+            raise PadlessError(
+                f"The objective reads `{name}`, which was not computed, since its `needs` is {self.needs!r}. Set that "
+                f"to {needs!r}."
+            )
+        return values
+
+
+def sum_by_sequence(values: Tensor, sequence: Tensor, sequence_count: int) -> Tensor:
+    """Add up the targets' values in float64, since a loss may be a small difference of long sums."""
+    sums = values.new_zeros(sequence_count, dtype=torch.float64)
+    return sums.index_add(0, sequence, values.double()).to(values.dtype)

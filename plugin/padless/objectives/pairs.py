@@ -1,0 +1,125 @@
+"""The objectives over pairs. A pair is a group of two sequences: the chosen answer, then the rejected one."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from padless.batching.loader import RankBatches
+from padless.batching.metadata import BatchMetadata
+from padless.config.model import DPOKeys
+from padless.model.backbone import Backbone
+from padless.model.device import to_device
+from padless.model.objective import FlatOutput, LiveModel, Objective
+from padless.model.scores import Scores
+from padless.objectives.losses import Answers, choose_loss
+from padless.objectives.reference import Reference
+from padless.util.errors import PadlessError
+from padless.util.ranges import bounds_of
+
+_CHOSEN, _REJECTED = slice(0, None, 2), slice(1, None, 2)
+
+
+@dataclass
+class PairOutput(FlatOutput):
+    """What a model returns for a microbatch of pairs. Of `FlatOutput`'s fields, those about targets are None.
+
+    Attributes:
+        loss: The loss to call `backward` on. It is scaled for the mean over the step's pairs.
+        pair_losses: Each pair's loss, times its weight, without a gradient.
+        chosen_rewards: The reward of each pair's chosen answer, without a gradient.
+        rejected_rewards: The reward of each pair's rejected answer, without a gradient.
+        computed_tokens: The number of tokens that were computed, after sharing prefixes.
+    """
+
+    pair_losses: Tensor | None = None
+    chosen_rewards: Tensor | None = None
+    rejected_rewards: Tensor | None = None
+
+
+def not_pairs_error() -> PadlessError:
+    """Return the error for a model that is trained on pairs, and is given anything else."""
+    return PadlessError(
+        "This model trains and evaluates on pairs. Set each loader's `name` to `padless_preference`, or the model's "
+        "to `padless_causal_lm`. In Python, the kind of `Steps` is `preference`."
+    )
+
+
+class PairObjective(Objective):
+    """The mean of a loss over the step's pairs, each times its weight. It switches the model's dropout off."""
+
+    mean_over = "groups"
+
+    @abstractmethod
+    def losses_and_rewards(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        """Return each pair's loss, and each sequence's reward."""
+
+    def attach(self, backbone: Backbone) -> None:
+        backbone.switch_off_dropout()
+
+    def check_batch(self, metadata: BatchMetadata) -> None:
+        if not metadata.keeps_groups_whole or (np.bincount(metadata.groups) != 2).any():
+            raise not_pairs_error()
+
+    def __call__(self, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        losses, rewards = self.losses_and_rewards(scores)
+        # A pair's weight is that of its targets, so it is read at the first of them.
+        first_targets = bounds_of(scores.metadata.targets)[:-1][_CHOSEN].copy()
+        losses = losses * scores.weights[to_device(first_targets, scores.device)]
+        outputs = {
+            "pair_losses": losses.detach(),
+            "chosen_rewards": rewards.detach()[_CHOSEN],
+            "rejected_rewards": rewards.detach()[_REJECTED],
+        }
+        return losses.sum() / scores.step_groups, outputs
+
+    def make_output(self, loss: Tensor, outputs: Mapping[str, Tensor], scores: Scores) -> PairOutput:
+        return PairOutput(
+            loss,
+            computed_tokens=scores.computed_tokens,
+            router_loss=scores.router_loss,
+            pair_losses=outputs["pair_losses"],
+            chosen_rewards=outputs["chosen_rewards"],
+            rejected_rewards=outputs["rejected_rewards"],
+        )
+
+
+class PreferenceObjective(PairObjective):
+    """DPO, or whichever loss `keys.loss_type` names, from the answers' log-probabilities."""
+
+    needs = "logprobs"
+
+    def __init__(self, keys: DPOKeys) -> None:
+        self._keys = keys
+        self._loss, self._needs_reference = choose_loss(keys.loss_type)
+        self._reference: Reference | None = None
+
+    def attach(self, backbone: Backbone) -> None:
+        super().attach(backbone)
+        if self._needs_reference:
+            self._reference = Reference(backbone, self._keys.reference_model_name_or_path)
+
+    def prepare(self, model: LiveModel, loaders: Sequence[RankBatches]) -> None:
+        if self._reference:
+            self._reference.compute(model, loaders)
+
+    def losses_and_rewards(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        lengths = to_device(np.array(scores.metadata.targets, np.float32), scores.device)
+        reference = self._reference.log_probs_of(scores) if self._reference else None
+        answers = Answers(scores.sequence_logprobs, lengths, reference)
+        chosen, rejected = answers.select(_CHOSEN), answers.select(_REJECTED)
+        losses = self._loss(chosen, rejected, self._keys) - self._keys.sft_alpha * chosen.mean_log_prob
+        rewards = self._keys.beta * (answers.log_ratio if self._reference else answers.mean_log_prob)
+        return losses, rewards
+
+
+class RewardObjective(PairObjective):
+    """The Bradley-Terry loss, from a classifier's score for each answer."""
+
+    needs = "score"
+
+    def losses_and_rewards(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        return -logsigmoid(scores.score[_CHOSEN] - scores.score[_REJECTED]), scores.score
