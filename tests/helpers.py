@@ -139,7 +139,7 @@ def steps(specs):
 
 
 def ledger(spec):
-    return spec.dataloader.dataset.feed.prepare()[0].counts
+    return spec.dataloader.dataset.schedule.dataset.stores()[0].counts
 
 
 def run_config(model, dataset, *, loader_name="padless_finetuning", **keys):

@@ -77,10 +77,9 @@ def test_a_resume_seeks(numbers, monkeypatch):
     dataset = dataset_for({})
     states, _ = states_and_steps(loader(numbers, dataset))
     spec, read = loader(numbers, dataset), []
-    share = spec.dataloader.dataset.feed.for_rank
-    monkeypatch.setattr(
-        spec.dataloader.dataset.feed, "for_rank", lambda *place: read.append(place[:2]) or share(*place)
-    )
+    assignment = spec.dataloader.dataset.assignment
+    read_part = assignment.read
+    monkeypatch.setattr(assignment, "read", lambda position, rank: read.append(position) or read_part(position, rank))
     rest_of_run([spec], *states[-4][1:])
     assert read == [(1, 3), (1, 4)]
 

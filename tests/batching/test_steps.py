@@ -63,9 +63,8 @@ def test_the_gradients_of_a_step_add_up_to_the_mean_over_its_examples_alone(numb
 def test_many_ranks_with_shared_prefixes_agree_on_their_microbatches(numbers, monkeypatch, can_ask):
     write_rows("a.jsonl", [{"prompt": words([7] * 12), "response": words([9 + n] * 30)} for n in range(21)])
     asked = []
-    monkeypatch.setattr(padless.batching.loader, "has_peers", lambda: can_ask)
+    monkeypatch.setattr(padless.batching.rank_batches, "has_peers", lambda: can_ask)
     monkeypatch.setattr(padless.batching.steps, "has_peers", lambda: can_ask)
-    monkeypatch.setattr(padless.batching.steps, "rank_and_world_size", lambda: (0, 20))
     monkeypatch.setattr(
         padless.batching.microbatches, "gather_integers", lambda own: asked.append(own[0]) or np.array([own])
     )

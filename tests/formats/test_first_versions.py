@@ -18,8 +18,9 @@ RUNS = json.loads((FOLDER / "runs.json").read_text())
 
 @pytest.mark.parametrize("version", "12")
 def test_a_store_opens_whole(numbers, version):
-    feed = loader(numbers, DATASET).dataloader.dataset.feed
-    (new,), old = feed.prepare(), Store(FOLDER.parent / version / "store", locate(feed.config.dataset.location))
+    batches = loader(numbers, DATASET).dataloader.dataset
+    (new,) = batches.schedule.dataset.stores()
+    old = Store(FOLDER.parent / version / "store", locate(batches.config.dataset.location))
     assert (old.digest, old.counts, list(old.notes())) == (new.digest, new.counts, list(new.notes()))
     found = [
         [

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 import padless
 from padless.batching.collators import PaddingFree
-from padless.batching.loader import make_batch
+from padless.batching.rank_batches import make_batch
 from padless.batching.metadata import METADATA, StepCounts, with_metadata
 from padless.batching.microbatches import Splitter
 from padless.data.examples.encoded import Example

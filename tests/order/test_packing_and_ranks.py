@@ -17,13 +17,11 @@ from helpers import real_data
 from padless.batching.prefixes import find_prefixes, find_prefixes_in
 from padless.batching.ranks import assign_ranks, cost, sequences_by_rank
 from padless.batching.splitting import loads_by_rank
-from padless.batching.timeline import Position, Stage, Timeline
-from padless.batching.windows import Plan
 from padless.data.store.lengths import LengthIndex, count_lengths, write_by_length
-from padless.order.grouping import Groups, group_source
-from padless.order.mixing import Mix
+from padless.order.epoch_shuffle import EpochShuffle
+from padless.order.grouping import GroupedPasses, group_source
+from padless.order.passes import Passes
 from padless.order.permutation import derive_key, permute
-from padless.order.shuffle import EpochOrder
 
 pytestmark = pytest.mark.quick
 
@@ -37,17 +35,21 @@ def indexed(lengths):
 
 
 def plan_of(lengths, batch_size, pack_tokens=None, *, passes=1, seed=3, shuffle=True):
-    mix = Mix([indexed(lengths)], [passes], seed)
-    return in_steps(EpochOrder(mix, seed=seed, shuffle=shuffle, pack_tokens=pack_tokens), batch_size)
+    items = Passes([indexed(lengths)], [passes], seed)
+    return in_steps(EpochShuffle(items, seed=seed, shuffle=shuffle, pack_tokens=pack_tokens), batch_size)
 
 
-def in_steps(order, batch_size):
-    timeline = Timeline([Stage(Position(), 0, batch_size)], lambda epoch: len(order))
-    return Plan(timeline, lambda _, places, epoch: order.members(places, epoch))
+def in_steps(shuffle, batch_size):
+    """A shuffle, and the places of each of its steps."""
+    return shuffle, np.split(np.arange(len(shuffle)), range(batch_size, len(shuffle), batch_size))
 
 
 def epoch_of(plan, epoch):
-    return [plan.step(epoch, step) for step in range(plan.timeline.steps_in(0))]
+    """Each step's examples, with the place of each."""
+    shuffle, steps = plan
+    examples, places = shuffle.examples_at(np.arange(len(shuffle)), epoch)
+    bounds = np.searchsorted(places, [step[0] for step in steps[1:]])
+    return list(zip(np.split(examples, bounds), np.split(places, bounds), strict=True))
 
 
 @given(st.integers(1, 3000), st.integers(0, 99))
@@ -71,7 +73,7 @@ def test_packing_needs_as_few_packs_as_best_fit_decreasing(lengths):
         if tightest != 50:
             rooms.remove(tightest)
         rooms.append(tightest - length)
-    assert plan_of(lengths, 1, 50).timeline.epoch_size(0) == len(rooms)
+    assert len(plan_of(lengths, 1, 50)[0]) == len(rooms)
 
 
 @given(some_lengths, st.sampled_from([0.3, 1.5, 2.0]), st.sampled_from([None, 40]))
@@ -90,7 +92,7 @@ def test_dealing_and_splitting_lose_nothing_and_keep_the_budget(lengths, ranks, 
         tokens = [np.full(lengths[number], number % 3) for number in sequences] if shares else None
         forest = tokens and find_prefixes(tokens)
         owners = assign_ranks(
-            sizes, packs, ranks, packs_a_rank=each if packing else None, tokens_a_rank=40 * each, forest=forest
+            sizes, packs, ranks, packs_per_rank=each if packing else None, tokens_per_rank=40 * each, forest=forest
         )
         loads = loads_by_rank(sizes, sizes // 2, forest, owners, ranks)
         count = max(load.microbatches_needed(40 * micro, is_shared=shares) for load in loads)
@@ -108,7 +110,7 @@ def test_dealing_and_splitting_lose_nothing_and_keep_the_budget(lengths, ranks, 
 
 def test_dealing_counts_attention():
     lengths = np.array([8000, *[1000] * 14])
-    owners = assign_ranks(lengths, np.arange(15), 2, packs_a_rank=None, tokens_a_rank=1 << 20)
+    owners = assign_ranks(lengths, np.arange(15), 2, packs_per_rank=None, tokens_per_rank=1 << 20)
     assert Counter(owners.tolist()) == {0: 1, 1: 14}
 
 
@@ -153,17 +155,19 @@ def test_sequences_behind_one_prefix_are_dealt_by_what_they_add():
     tails = [50] * 7 + [600] + [50] * 17
     sequences = [np.append(np.zeros(2000, int), np.full(size, number + 1)) for number, size in enumerate(tails)]
     lengths, forest = np.array(tails) + 2000, find_prefixes(sequences)
-    owners = assign_ranks(lengths, np.arange(25), 3, packs_a_rank=None, tokens_a_rank=1 << 20, forest=forest)
+    owners = assign_ranks(lengths, np.arange(25), 3, packs_per_rank=None, tokens_per_rank=1 << 20, forest=forest)
     assert np.bincount(owners, tails).max() <= 650
 
 
 @pytest.mark.slow
 def test_the_openchat_lengths_take_37_steps_with_busy_ranks():
     lengths = np.array(json.loads(Path(real_data("openchat_lengths.json")).read_text()))
-    assert plan_of(lengths, 8, 32768).timeline.steps_in(0) == 37
+    assert len(plan_of(lengths, 8, 32768)[1]) == 37
     loads = np.array(
         [
-            np.bincount(assign_ranks(lengths[own], packs, 8, packs_a_rank=1, tokens_a_rank=2048), cost(lengths[own]))
+            np.bincount(
+                assign_ranks(lengths[own], packs, 8, packs_per_rank=1, tokens_per_rank=2048), cost(lengths[own])
+            )
             for own, packs in epoch_of(plan_of(lengths, 8, 2048), 0)[:-1]
         ]
     )
@@ -178,8 +182,8 @@ def grouped_plan(pack_tokens):
     tokens = np.repeat(np.arange(200) % 31, lengths)
     records = np.rec.fromarrays([np.cumsum(lengths) - lengths, lengths], names=["offset", "length"])
     source = group_source(tokens, records, lengths, pack_tokens or 4, counts_tokens=bool(pack_tokens))
-    groups = Groups([source], [1], 0, counts_tokens=bool(pack_tokens))
-    return in_steps(EpochOrder(groups, seed=3, shuffle=True, pack_tokens=pack_tokens), 4)
+    groups = GroupedPasses([source], [1], 0, counts_tokens=bool(pack_tokens))
+    return in_steps(EpochShuffle(groups, seed=3, shuffle=True, pack_tokens=pack_tokens), 4)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""From sequences to tensors, microbatches and token counts."""
+"""From an order to tensors: the schedule of steps, the ranks of their examples, microbatches and trees."""

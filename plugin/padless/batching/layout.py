@@ -1,12 +1,11 @@
 """What the model computes of a flat row. It is worked out on the host, so that the device is never waited for."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from padless.batching.flat import BOUNDS
+from padless.batching.flat import BOUNDS, Batch
 from padless.batching.prefixes import LEAST_SAVING, Forest, find_prefixes_in
 from padless.batching.tree import Tree
 from padless.util.errors import PadlessError, has_warned, warn_once
@@ -22,20 +21,24 @@ class LayoutOptions(NamedTuple):
     shares_prefixes: bool = False
     token_multiple: int = 1  # FP8 matrix products need a multiple of 16 tokens.
     longest_sharing: int | None = None  # A longer sequence shares nothing.
-    skips_unlabelled_ends: bool = False
+    skips_unlabelled_ends: bool = False  # Whether it leaves out the tokens after a sequence's last label.
     obstacle: str | None = None  # Why it does not share, though it was asked to.
 
     def report_obstacle(self, row: "HostCopy") -> None:
-        """Once, at the first row where it matters."""
+        """Warn that prefixes are not shared, once, at the first row where that matters."""
         if not self.obstacle or has_warned(_SHARING_OFF):
             return
-        if (saving := find_prefixes_in(row.tokens, row.bounds[:-1], row.lengths).saving) > LEAST_SAVING:
+        saving = find_prefixes_in(row.tokens, row.bounds[:-1], row.lengths).saving
+        if saving > LEAST_SAVING:
             stake = f"Sharing would save {saving:.0%} of this batch's tokens."
             warn_once(f"{_SHARING_OFF}, since {self.obstacle}. {stake}", _SHARING_OFF)
 
 
 class Layout(NamedTuple):
-    """A token is *fed* in the flat row, and *computed* in the tree. Indices say which of the two they point into."""
+    """How a flat row becomes a tree.
+
+    A token is *fed* in the flat row, and *computed* in the tree. An index's name says which of the two it points into.
+    """
 
     tree: Tree
     real_tokens: int  # Any others fill the tree up to `token_multiple`.
@@ -48,7 +51,7 @@ class Layout(NamedTuple):
 class HostCopy:
     """The host's copy of a flat row, which stays behind when the row goes to a device."""
 
-    def __init__(self, batch: Mapping[str, Any], budget: int | None = None) -> None:
+    def __init__(self, batch: Batch, budget: int | None = None) -> None:
         """A row of more tokens than the `budget` was made for a model that shares, however little that saves."""
         self.bounds = batch[BOUNDS].cpu().numpy().astype(np.int64)
         self.lengths = np.diff(self.bounds)
@@ -67,9 +70,11 @@ class HostCopy:
         self._layouts: dict[LayoutOptions, Layout] = {}
 
     def sequences(self) -> list[np.ndarray]:
+        """Return the tokens of each sequence."""
         return [self.tokens[start:end] for start, end in itertools.pairwise(self.bounds.tolist())]
 
     def layout(self, options: LayoutOptions) -> Layout:
+        """Return the tree that a model with these options computes."""
         if options not in self._layouts:
             options.report_obstacle(self)
             self._layouts[options] = self._lay_out(options)

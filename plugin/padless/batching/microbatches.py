@@ -13,11 +13,11 @@ from padless.util.ranges import bounds_of
 
 
 class Splitter:
-    """Splits a rank's batches. Ranks that are `replication` neighbours have the same batches."""
+    """Splits a rank's batches. `data_ranks` of the ranks have batches of their own, and any others copies."""
 
-    def __init__(self, collator: Collator, max_seq_len: int, *, finds_prefixes: bool, replication: int = 1) -> None:
+    def __init__(self, collator: Collator, max_seq_len: int, *, finds_prefixes: bool, data_ranks: int = 1) -> None:
         self._collator, self._max_seq_len = collator, max_seq_len
-        self._finds_prefixes, self._replication = finds_prefixes, replication
+        self._finds_prefixes, self._data_ranks = finds_prefixes, data_ranks
 
     def __call__(
         self, batch: Batch, size: float, options: LayoutOptions | None = None, *, loss_scale: float | None = None
@@ -33,11 +33,13 @@ class Splitter:
         """
         metadata: BatchMetadata = batch[METADATA]
         budget = max(1, int(size * (self._max_seq_len if is_flat(batch) else 1)))
-        load = self.load_of(batch, options)
-        count, step = self._agree_with_other_ranks(batch, load, budget, options)
+        # A batch that fits needs no search for prefixes, beyond the one that lays it out.
+        load = self.load_of(batch, options) if sum(metadata.lengths) > budget else None
+        count, step = self._agree_with_other_ranks(batch, load or Load([], []), budget, options)
         if count == 1:
             parts = [batch]
         else:
+            load = load or self.load_of(batch, options)
             entries = load.split(budget, count, is_shared=_is_shared(load, options))
             parts = [self._select(batch, load.sequences_of(chosen)) for chosen in entries]
         microbatches = []
@@ -78,7 +80,8 @@ class Splitter:
         if metadata.step is not None and metadata.rank_loads is not None and not depends_on_sharing:
             return count, metadata.step
         by_rank = gather_integers([count, *metadata.own_counts])
-        step = metadata.step or StepCounts(*by_rank[:: self._replication, 1:].sum(0).tolist())
+        copies = max(1, len(by_rank) // self._data_ranks)
+        step = metadata.step or StepCounts(*(by_rank[:, 1:].sum(0) // copies).tolist())
         return int(by_rank[:, 0].max()), step
 
     def _select(self, batch: Batch, sequences: list[int]) -> Batch:

@@ -44,7 +44,7 @@ class Forest(NamedTuple):
         common = np.append(0, common_with_next * is_next_in_same_part)[: len(order)]
         return Forest(order, self.lengths[by_part], common)
 
-    def by_owner(self, parts: np.ndarray, part_count: int) -> list["Forest"]:
+    def split(self, parts: np.ndarray, part_count: int) -> list["Forest"]:
         """Return a forest for each part. `parts` is as for `grouped`."""
         order, lengths, common = self.grouped(parts)
         bounds = bounds_of(np.bincount(parts, minlength=part_count)).tolist()

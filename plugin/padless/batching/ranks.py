@@ -36,8 +36,8 @@ def assign_ranks(
     packs: np.ndarray,
     world_size: int,
     *,
-    packs_a_rank: int | None,
-    tokens_a_rank: int,
+    packs_per_rank: int | None,
+    tokens_per_rank: int,
     forest: Forest | None = None,
 ) -> np.ndarray:
     """Assign the sequences of one step to ranks, so that the slowest rank has little work.
@@ -46,8 +46,8 @@ def assign_ranks(
         lengths: The length of each sequence.
         packs: The pack that each sequence is in. Without packing, each is in a pack of its own.
         world_size: The number of ranks.
-        packs_a_rank: The most packs that a rank starts with, or None for no limit.
-        tokens_a_rank: The most tokens that a trade of single sequences may leave on a rank.
+        packs_per_rank: The most packs that a rank starts with, or None for no limit.
+        tokens_per_rank: The most tokens that a trade of single sequences may leave on a rank.
         forest: The sequences' common prefixes. Sequences that share one then stay together where that is faster,
             whatever the two limits.
 
@@ -58,11 +58,11 @@ def assign_ranks(
         return np.zeros(len(lengths), np.int64)
     costs = cost(lengths)
     pack_index = np.unique(packs, return_inverse=True)[1]
-    by_pack = _longest_first(np.bincount(pack_index, costs), world_size, packs_a_rank)[pack_index]
+    by_pack = _longest_first(np.bincount(pack_index, costs), world_size, packs_per_rank)[pack_index]
     ranks = by_pack
     has_packs_of_several = pack_index.max() + 1 < len(pack_index)
     if has_packs_of_several:
-        ranks = _trade(by_pack.copy(), costs, lengths, world_size, tokens_a_rank)
+        ranks = _trade(by_pack.copy(), costs, lengths, world_size, tokens_per_rank)
     if forest is None or forest.saving <= LEAST_SAVING:
         return ranks
 

@@ -88,7 +88,7 @@ class Load(NamedTuple):
         microbatch_of = np.empty(len(load.lengths), np.int64)
         for number, entries in enumerate(microbatches):
             microbatch_of[entries] = number
-        forests = load.forest.by_owner(microbatch_of, len(microbatches))
+        forests = load.forest.split(microbatch_of, len(microbatches))
         return sum(load.lengths) - sum(int(forest.common.sum()) for forest in forests if forest.saving > LEAST_SAVING)
 
     def _as_fed(self) -> "Load":
@@ -141,7 +141,7 @@ def loads_by_rank(
     if forest is not None:
         index_in_rank = np.empty(len(order), np.int64)
         index_in_rank[order] = expand(sizes)[1]
-        forests = [part._replace(order=index_in_rank[part.order]) for part in forest.by_owner(ranks, world_size)]
+        forests = [part._replace(order=index_in_rank[part.order]) for part in forest.split(ranks, world_size)]
     sorted_lengths, sorted_targets = lengths[order].tolist(), targets[order].tolist()
     return [
         Load(sorted_lengths[start:end], sorted_targets[start:end], rank_forest)

@@ -1,15 +1,37 @@
-"""Where a run is in its data, and how a checkpoint holds that."""
+"""Saving where a run is in its data, and resuming from there. It is the same for every dataset and order."""
 
 import json
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple, TypedDict
 
+from pydantic import ValidationError
+
+from padless.batching.fingerprint import BATCH_SIZE, DATA, SHARDS, Settings, setting_changes, shard_changes
+from padless.batching.history import History
+from padless.batching.schedule import Schedule
 from padless.batching.timeline import Position
-from padless.feeds.feed import Feed
-from padless.order.shuffle import ORDER_VERSION
+from padless.config.dataset import DatasetConfig
+from padless.data.prepared import CHAT_RULES
+from padless.order.changes import change
+from padless.order.mixed import MixedOrder
+from padless.order.order import ORDER_VERSION
+from padless.util.disk import digest
 from padless.util.errors import PadlessError, warn_once
 
-# The keys of the state never change, since a sharded checkpoint is loaded into a template of them.
 STATE_VERSION = 1
+STATE_KEY = "padless_state_version"
+HISTORY, OBJECTIVE = "history", "reference"  # Keys that a saved fingerprint has beside the settings.
+
+
+class LoaderState(TypedDict):
+    """A loader's state. Its keys never change, since a sharded checkpoint is loaded into a template of them."""
+
+    padless_state_version: int
+    order_version: int
+    epoch: int
+    step: int
+    fingerprint: str  # JSON text, with the settings, the history and the objective's state.
 
 
 class Wording(NamedTuple):
@@ -19,45 +41,126 @@ class Wording(NamedTuple):
     how_to_start_afresh: str
 
 
-def save_state(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "padless_state_version": STATE_VERSION,
-        "order_version": ORDER_VERSION,
-        "epoch": position.epoch,
-        "step": position.step,
-        "fingerprint": json.dumps(fingerprint, separators=(",", ":")),
-    }
+class Changes(NamedTuple):
+    """What differs from a saved run, each as "setting: was, is"."""
+
+    refused: list[str]
+    continuable: list[str]  # `on_change: continue` accepts these.
 
 
-def load_state(state: Any, feed: Feed, wording: Wording) -> Position:
-    """The feed goes on from there."""
+def fingerprint_at(schedule: Schedule, position: Position) -> Settings:
+    """Return the run's settings, with its history up to this step."""
+    history = _with_run_id(schedule.history(position), schedule.settings)
+    return {**schedule.settings, HISTORY: history.model_dump(mode="json", by_alias=True, exclude_defaults=True)}
+
+
+def state_of(fingerprint: Settings, position: Position) -> LoaderState:
+    return LoaderState(
+        padless_state_version=STATE_VERSION,
+        order_version=ORDER_VERSION,
+        epoch=position.epoch,
+        step=position.step,
+        fingerprint=json.dumps(fingerprint, separators=(",", ":")),
+    )
+
+
+class SavedRun:
+    """A saved fingerprint and position, held against the schedule and the keys of the present run."""
+
+    def __init__(self, fingerprint: Settings, position: Position, schedule: Schedule, keys: DatasetConfig) -> None:
+        self.fingerprint, self.position, self._schedule, self._keys = fingerprint, position, schedule, keys
+
+    @cached_property
+    def history(self) -> History:
+        saved = self.fingerprint
+        if HISTORY not in saved:
+            return self._schedule.history_of_version_1(saved[BATCH_SIZE], saved.get(DATA, ""), saved.get("mix", ()))
+        try:
+            return History.model_validate(saved[HISTORY])
+        except ValidationError as error:
+            fault = error.errors()[0]
+            if fault["type"] == "extra_forbidden":
+                raise _unknown_field(".".join(map(str, (HISTORY, *fault["loc"])))) from None
+            raise PadlessError(f"The saved history of the run is damaged: {fault['msg']}.") from None
+
+    def changes(self, batch_size_key: str = "global_train_batch_size") -> Changes:
+        """Compare the saved run with the present one."""
+        saved, schedule = self.fingerprint, self._schedule
+        # A mixed order compares its sources one by one.
+        ignored = (BATCH_SIZE, DATA, "mix", CHAT_RULES) if isinstance(schedule.order, MixedOrder) else (BATCH_SIZE,)
+        refused = setting_changes(saved, schedule.settings, ignored)
+        refused = refused or shard_changes(saved, schedule.settings, schedule.dataset)
+        unknown = saved.keys() - {*schedule.settings, HISTORY, OBJECTIVE, CHAT_RULES, SHARDS}
+        if unknown and not refused:
+            raise _unknown_field(min(unknown))
+        changes = Changes(refused, [] if refused else self._mixture_changes())
+        if saved[BATCH_SIZE] != schedule.batch_size:
+            sizes = [size * self._keys.replication for size in (saved[BATCH_SIZE], schedule.batch_size)]
+            # Streaming's other methods make the order of whole batches.
+            keeps_order = schedule.settings.get("batching_method", "random") == "random"
+            (changes.continuable if keeps_order else changes.refused).insert(0, change(batch_size_key, *sizes))
+        return changes
+
+    def resume(self) -> None:
+        """Make the schedule go on from the saved run, whose changes the caller has accepted."""
+        self._schedule.resume(_with_run_id(self.history, self.fingerprint), self.position)
+
+    def _mixture_changes(self) -> list[str]:
+        saved, present = self.fingerprint, self._schedule.settings
+        changes = self._schedule.mixture_changes(self.history)
+        if changes and saved[DATA] != present[DATA] and CHAT_RULES in present and CHAT_RULES not in saved:
+            changes.append(
+                "If your files are the same, the cause is a correction: the padless that wrote this misread some of "
+                "these chats, such as their reasoning, stop tokens or flags, and that reading cannot be restored."
+            )
+        return changes
+
+
+def load_state(state: object, schedule: Schedule, keys: DatasetConfig, wording: Wording) -> SavedRun:
+    """Resume the schedule from a loader's state, or refuse with what has changed."""
     afresh = wording.how_to_start_afresh
-    if not isinstance(state, dict) or "padless_state_version" not in state:
+    if not isinstance(state, Mapping) or STATE_KEY not in state:
         raise stock_checkpoint_error(afresh)
-    if state["padless_state_version"] > STATE_VERSION or state["order_version"] > ORDER_VERSION:
+    if state[STATE_KEY] > STATE_VERSION or state["order_version"] > ORDER_VERSION:
         raise PadlessError(f"This checkpoint was written by a later padless. Upgrade to resume it. {afresh}")
-    saved, position = json.loads(state["fingerprint"]), Position(state["epoch"], state["step"])
-    changes = feed.changes_since(saved, wording.batch_size_key)
-    listed = "".join(f"\n  {each}" for each in (*changes.others, *changes.continuable))
-    if changes.others:
+    saved = SavedRun(json.loads(state["fingerprint"]), Position(state["epoch"], state["step"]), schedule, keys)
+    changes = saved.changes(wording.batch_size_key)
+    listed = "".join(f"\n  {line}" for line in (*changes.refused, *changes.continuable))
+    if changes.refused:
         raise PadlessError(
             f"This checkpoint cannot resume in the same order, since these have changed:{listed}\nRestore them. "
             "`on_change: continue` serves only another batch size, and with prepared data other weights or sources. "
             f"{afresh}"
         )
-    if changes.continuable and feed.config.dataset.on_change != "continue":
+    if changes.continuable and keys.on_change != "continue":
         raise PadlessError(
             f"This checkpoint cannot resume in the same order, since these have changed:{listed}\nRestore them, or "
             "set `on_change: continue` under `dataset`: each source then goes on from where it was, with the new "
             f"batch size and mix. {afresh}"
         )
-    feed.resume(saved, position)
+    saved.resume()
     if changes.continuable:
-        warn_once(f"From step {feed.timeline.steps_before(position) + 1}, the run goes on with these changes:{listed}")
-    return position
+        first_step = schedule.timeline.steps_before(saved.position) + 1
+        warn_once(f"From step {first_step}, the run goes on with these changes:{listed}")
+    return saved
 
 
 def stock_checkpoint_error(how_to_start_afresh: str) -> PadlessError:
     return PadlessError(
         f"This checkpoint comes from a stock loader, whose place in the data does not carry over. {how_to_start_afresh}"
     )
+
+
+def _unknown_field(name: str) -> PadlessError:
+    return PadlessError(
+        f"The saved state of the run has the field `{name}`, which this padless does not know, so its order cannot be "
+        "kept. Upgrade padless, or restore the file."
+    )
+
+
+def _with_run_id(history: History, fingerprint: Settings) -> History:
+    """A run is named by its first settings, as version 1 named an order file, so that it keeps to one such file."""
+    if history.run_id:
+        return history
+    settings = {name: value for name, value in fingerprint.items() if name != OBJECTIVE}
+    return history.model_copy(update={"run_id": digest({"order_version": 1, "fingerprint": settings})[:8]})

@@ -1,36 +1,55 @@
 """The loader for a training loop of one's own."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Literal, overload
+
+from torch import nn
+from typing_extensions import Unpack
 
 from padless.batching.collators import BUILT_IN
-from padless.batching.distributed import gather_integers, has_peers, rank_and_world_size
+from padless.batching.distributed import has_peers, rank_and_world_size
 from padless.batching.fed_model import FedModel
 from padless.batching.flat import Batch
-from padless.batching.loader import BatchLoader, Positions, RankBatches
+from padless.batching.loader import BatchLoader, StepSampler
 from padless.batching.metadata import METADATA, StepCounts, with_metadata
-from padless.batching.state import Wording
+from padless.batching.rank_batches import RankBatches
+from padless.batching.state import LoaderState, Wording
 from padless.batching.timeline import Position
+from padless.config.arguments import DatasetKeys, LoaderArguments
 from padless.config.loader import KINDS, parse_loader
 from padless.config.times import parse_duration
 from padless.util.errors import PadlessError, suggest
 
-__all__ = ["Steps"]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+__all__ = ["Step", "Steps"]
 
 _WORDING = Wording("global_batch_size", "To start the data afresh, load no state.")
 
 
 class Step:
-    """This rank's microbatches of one optimizer update. Every rank has as many, and a skipped step none."""
+    """This rank's microbatches of one optimizer update. Every rank has as many, and a skipped step has none.
+
+    Attributes:
+        targets: The trained tokens of the whole step, over all ranks. For preferences, its pairs.
+    """
 
     def __init__(self, microbatches: list[Batch], targets: int, when_done: Callable[[], None]) -> None:
         self._microbatches, self._when_done = microbatches, when_done
-        self.targets = targets  # Over all ranks. For preferences, the pairs.
+        self.targets = targets
 
     def __len__(self) -> int:
         return len(self._microbatches)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Batch: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Batch]: ...
+
+    def __getitem__(self, index: int | slice) -> Batch | list[Batch]:
         return self._microbatches[index]
 
     def __iter__(self) -> Iterator[Batch]:
@@ -39,105 +58,140 @@ class Step:
 
 
 class Steps:
-    """Iterating gives the rest of the current epoch. `dataset` and `keys` are those of a loader's YAML.
+    """The steps of a run, as padding-free microbatches. Each `for` loop gives the rest of the current epoch.
 
-    `microbatch_size` counts rows of `max_seq_len` tokens, and by default a rank's whole batch is one microbatch.
-    `rank` and `world_size` are those of torch's default process group, unless they are given. `model` is the
-    `FlatModel` that is fed, which by default is the one that was made or run last. `max_duration`, such as
-    `2ep` or `1000ba`, is needed only where `stages` has a fraction of the run.
+    Args:
+        kind: What a row is: a prompt with its response or a chat, a document, or a preference pair.
+        tokenizer: The model's tokenizer.
+        dataset: The keys that a YAML has under a loader's `dataset`, such as `path` and `max_seq_len`.
+        global_batch_size: The examples of a step, or its packs, over all ranks.
+        microbatch_size: A microbatch computes up to this many times `max_seq_len` tokens. By default, a rank's batch
+            is not split.
+        rank: This process's data-parallel rank. By default, that of torch's process group.
+        world_size: The number of data-parallel ranks, likewise. Give it together with `rank`.
+        model: The `FlatModel` that is fed, which says whether prefixes will be shared. By default, the one that was
+            made or run last.
+        max_duration: The length of the run, such as `"2ep"`. Only a stage at a fraction of the run needs it.
+        **keys: The loader's own keys, such as `seed`, `num_workers` and `evaluation`.
+
+    Example:
+        >>> steps = Steps("finetuning", tokenizer, {"path": "train.jsonl", "max_seq_len": 1024}, global_batch_size=64)
+        >>> for step in steps:
+        ...     for microbatch in step:
+        ...         model(microbatch).loss.backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
     """
 
     def __init__(
         self,
-        kind: str,
-        tokenizer: Any,
-        dataset: Any,
+        kind: Literal["finetuning", "text", "preference"],
+        tokenizer: "PreTrainedTokenizerBase",
+        dataset: DatasetKeys,
         *,
         global_batch_size: int,
         microbatch_size: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        model: Any = None,
+        model: nn.Module | None = None,
         max_duration: str | int | None = None,
-        **keys: Any,
+        **keys: Unpack[LoaderArguments],
     ) -> None:
         if kind not in KINDS:
             raise PadlessError(f"There is no kind of data named {kind!r}. {suggest(kind, KINDS)}")
-        if (rank is None) != (world_size is None):
-            raise PadlessError("Give both `rank` and `world_size`, or neither.")
-        if rank is None or world_size is None:
-            rank, world_size = rank_and_world_size()
-        if microbatch_size is None and isinstance(global_batch_size, int):
-            microbatch_size = global_batch_size
-        sizes = {"global_batch_size": global_batch_size, "microbatch_size": microbatch_size, "world_size": world_size}
-        for name, value in sizes.items():
-            if type(value) is not int or value < 1:
-                raise PadlessError(f"`{name}` must be a whole number from 1, not {value!r}.")
-        if rank not in range(world_size):
-            raise PadlessError(f"`rank` must be from 0 to {world_size - 1}, not {rank!r}.")
-        self._model = next((part for part in model.modules() if isinstance(part, FedModel)), None) if model else None
-        if model is not None and self._model is None:
-            raise PadlessError(f"`model` must be a `FlatModel`, not {type(model).__name__}.")
+        rank, world_size = _checked_ranks(rank, world_size)
+        _check_count("global_batch_size", global_batch_size)
+        self._microbatch_size = global_batch_size if microbatch_size is None else microbatch_size
+        _check_count("microbatch_size", self._microbatch_size)
+        self._model = None if model is None else _fed_model_in(model)
         self._config = parse_loader(KINDS[kind], {"dataset": dataset, **keys}, "Steps")
         self.batches = RankBatches(self._config, tokenizer, global_batch_size, rank, world_size)
-        self.batches.feed.course.set_length(parse_duration(max_duration), 0)
-        self.batches.feed.course.require_duration()
-        self._loader = BatchLoader(self.batches, Positions(self.batches))
-        self._microbatch_size = microbatch_size or 1
+        self.batches.schedule.set_length(parse_duration(max_duration), 0)
+        self.batches.schedule.require_duration()
+        self._loader = BatchLoader(self.batches, StepSampler(self.batches))
         self._after_last_given = self._first_not_done = Position()
 
     def __len__(self) -> int:
-        """All the steps of the current epoch."""
+        """Count all the steps of the current epoch."""
         return self.batches.steps_in(self.epoch)
 
     @property
     def epoch(self) -> int:
-        """Of the next step, from 0."""
+        """The epoch of the next step, from 0."""
         return self._after_last_given.epoch
 
     def __iter__(self) -> Iterator[Step]:
         """A step is done once its microbatches have been gone through. One that was only looked at comes again."""
         if self.batches.prepared_state not in (None, self.batches.objective_state):
             raise PadlessError("This state has another reference. Call `compute_reference` after loading it.")
-        epoch, first = Position() if self._config.keys.evaluation else self._first_not_done
-        for number, batch in enumerate(self._loader.read(Position(epoch, first), self.batches.steps_in(epoch)), first):
-            self._after_last_given = following = self._normalised(Position(epoch, number + 1))
+        first = Position() if self._config.keys.evaluation else self._first_not_done
+        for step, batch in enumerate(self._loader.read(first, self.batches.steps_in(first.epoch)), first.step):
+            following = self.batches.schedule.timeline.normalised(Position(first.epoch, step + 1))
+            self._after_last_given = following
+            yield self._step(batch, Position(first.epoch, step), partial(self._mark_done, following))
+            self._mark_done(following)
 
-            def mark_done(following: Position = following) -> None:
-                if following == self._after_last_given:
-                    self._first_not_done = following
-
-            yield self._step(batch, Position(epoch, number), mark_done)
-            mark_done()
-
-    def state_dict(self) -> dict[str, Any]:
-        """The same on every rank. It resumes after the last step that was given out, on any number of ranks."""
+    def state_dict(self) -> LoaderState:
+        """Return a small state that resumes after the last step that was given out. It is the same on every rank."""
         return self.batches.save_state(self._after_last_given)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        position = self.batches.load_state(state, _WORDING)
-        self._after_last_given = self._first_not_done = self._normalised(position)
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Go on from a saved state, on any number of ranks.
 
-    def _normalised(self, position: Position) -> Position:
-        return self.batches.feed.timeline.normalised(position)
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            PadlessError: If a setting that decides the order has changed. The message lists the changes.
+        """
+        position = self.batches.load_state(state, _WORDING)
+        self._after_last_given = self._first_not_done = self.batches.schedule.timeline.normalised(position)
+
+    def _mark_done(self, following: Position) -> None:
+        if following == self._after_last_given:
+            self._first_not_done = following
 
     def _step(self, batch: Batch, position: Position, when_done: Callable[[], None]) -> Step:
         if batch[METADATA].is_skipped:
             return Step([], 0, when_done)
-        batch = self._with_step_counts(batch, position)
-        options = self.batches.layout_options(self._model)
+        batch, options = self._with_true_counts(batch, position), self.batches.layout_options(self._model)
         # DDP and FSDP average the ranks' gradients, which the scale undoes.
-        parts = self.batches.split(batch, self._microbatch_size, options, loss_scale=self.batches.data_ranks)
-        return Step(parts, parts[0][METADATA].step_loss_terms, when_done)
+        microbatches = self.batches.split(batch, self._microbatch_size, options, loss_scale=self.batches.data_ranks)
+        return Step(microbatches, microbatches[0][METADATA].step_loss_terms, when_done)
 
-    def _with_step_counts(self, batch: Batch, position: Position) -> Batch:
+    def _with_true_counts(self, batch: Batch, position: Position) -> Batch:
         """The store knows the other ranks' targets, unless rows are tokenised late or the collator picks its own."""
-        metadata, data_ranks, collator = batch[METADATA], self.batches.data_ranks, self._config.collator
-        if data_ranks == 1 or (metadata.step and collator.name in BUILT_IN and not collator.mlm_probability):
+        collator, data_ranks = self._config.collator, self.batches.data_ranks
+        keeps_targets = collator.name in BUILT_IN and not collator.mlm_probability
+        if data_ranks == 1 or (batch[METADATA].step and keeps_targets):
             return batch
         if has_peers():
-            total = gather_integers(list(metadata.own_counts)).sum(0) * data_ranks // rank_and_world_size()[1]
-            return with_metadata(batch, step=StepCounts(*total.tolist()))
-        peers = [self.batches.of_rank(rank, position) for rank in range(data_ranks)]
-        step = StepCounts(*map(sum, zip(*(peer[METADATA].own_counts for peer in peers), strict=True)))
-        return with_metadata(batch, step=step, rank_loads=list(map(self.batches.split.load_of, peers)))
+            return with_metadata(batch, step=None)  # The ranks then tell each other, as they split their batches.
+        batches = [self.batches.of_rank(rank, position) for rank in range(data_ranks)]
+        counts = [other[METADATA].own_counts for other in batches]
+        step = StepCounts(*map(sum, zip(*counts, strict=True)))
+        return with_metadata(batch, step=step, rank_loads=[self.batches.split.load_of(other) for other in batches])
+
+
+def _check_count(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise PadlessError(f"`{name}` must be a whole number from 1, not {value!r}.")
+
+
+def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None and world_size is None:
+        return rank_and_world_size()
+    if rank is None or world_size is None:
+        raise PadlessError("Give both `rank` and `world_size`, or neither.")
+    _check_count("world_size", world_size)
+    if rank not in range(world_size):
+        raise PadlessError(f"`rank` must be from 0 to {world_size - 1}, not {rank!r}.")
+    return rank, world_size
+
+
+def _fed_model_in(model: nn.Module) -> FedModel:
+    """Find the `FlatModel` within whatever wraps it, such as DDP."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, FedModel):
+            return module
+    raise PadlessError(f"`model` must be a `FlatModel`, not {type(model).__name__}.")

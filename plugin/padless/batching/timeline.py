@@ -1,6 +1,7 @@
-"""Which places of an epoch each step takes, through every change of the batch size and the mix."""
+"""The arithmetic of a schedule: which places of an epoch each step takes, given the run's stages."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,27 +18,26 @@ class Position(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Steps with one batch size and one mix. Checkpoints hold these fields, in this order."""
+    """Steps with one batch size and one mixture. Checkpoints hold these fields as a list, so their order is fixed."""
 
     start: Position
-    place: int  # The first that it takes. A place of an epoch holds a sequence, a pack, or a row of lazy data.
+    place: int  # The first place that it takes.
     batch_size: int
-    blend: int = 0  # The number of its mix.
-    tokens: int = 0  # That the run was fed before it.
+    mixture: int = 0  # The number of its mixture.
+    tokens: int = 0  # The tokens that the run was fed before it.
     subset: int | None = None  # An epoch ends after this many steps. 0 is no limit, and None not yet known.
 
 
-class Stretch(NamedTuple):
+class StepRange(NamedTuple):
     """Consecutive steps of one stage."""
 
-    stage: Stage
     first_step: int
     edges: np.ndarray  # The first place of each step, and the end of the last.
-    places: np.ndarray  # Without those of skipped steps.
+    places: np.ndarray  # All their places, without those of skipped steps.
 
 
 class Timeline:
-    """`skipped` holds step numbers, from 1."""
+    """The steps of a run. It never changes. `skipped` holds step numbers, from 1."""
 
     def __init__(
         self,
@@ -49,49 +49,42 @@ class Timeline:
     ) -> None:
         self.stages, self.epoch_size, self._drop_last = list(stages), epoch_size, drop_last
         self._starts = [stage.start for stage in stages]
-        # Epochs have the same number of steps from each of these to the next.
-        self._epochs = sorted({stage.start.epoch + later for stage in stages for later in (0, 1)})
-        self._lengths = list(map(self._count_steps, self._epochs))
-        if not self._lengths[-1]:
+        # An era begins at each of these epochs. Within an era, all epochs have the same number of steps.
+        self._era_epochs = sorted({stage.start.epoch + later for stage in stages for later in (0, 1)})
+        self._era_steps = [self._count_steps(epoch) for epoch in self._era_epochs]
+        if not self._era_steps[-1]:
             raise PadlessError(
-                f"The data fills {epoch_size(self._epochs[-1])} of the {stages[-1].batch_size} places in one step, so "
-                "`drop_last: true` leaves nothing to train on. Set `drop_last: false`, or lower the batch size."
+                f"The data fills {epoch_size(self._era_epochs[-1])} of the {stages[-1].batch_size} places in one step, "
+                "so `drop_last: true` leaves nothing to train on. Set `drop_last: false`, or lower the batch size."
             )
-        self._steps_before = [0]
-        for epoch, following in zip(self._epochs, self._epochs[1:], strict=False):
-            self._steps_before.append(self._steps_before[-1] + (following - epoch) * self.steps_in(epoch))
+        self._steps_before_era = [0]
+        for epoch, next_era in itertools.pairwise(self._era_epochs):
+            self._steps_before_era.append(self._steps_before_era[-1] + (next_era - epoch) * self.steps_in(epoch))
         self.skipped = {self.position(number - 1) for number in skipped}
-
-    def _count_steps(self, epoch: int) -> int:
-        stage = self._last_stage_of(epoch)
-        step, place = (stage.start.step, stage.place) if stage.start.epoch == epoch else (0, 0)
-        left = self.epoch_size(epoch) - place
-        steps = step + (left // stage.batch_size if self._drop_last else -(-left // stage.batch_size))
-        return max(step, min(steps, stage.subset or steps))
-
-    def _last_stage_of(self, epoch: int) -> Stage:
-        return self.stages[bisect.bisect_left(self._starts, (epoch + 1, 0)) - 1]
 
     @property
     def is_regular(self) -> bool:
         """Whether every epoch has as many steps."""
-        return len(set(self._lengths)) == 1
+        return len(set(self._era_steps)) == 1
 
     def steps_in(self, epoch: int) -> int:
-        return self._lengths[bisect.bisect_right(self._epochs, epoch) - 1]
+        """Count the steps of an epoch, skipped ones included."""
+        return self._era_steps[bisect.bisect_right(self._era_epochs, epoch) - 1]
 
     def steps_before(self, position: Position) -> int:
-        run = bisect.bisect_right(self._epochs, position.epoch) - 1
-        whole_epochs = position.epoch - self._epochs[run]
-        return self._steps_before[run] + whole_epochs * self.steps_in(position.epoch) + position.step
+        """Count the run's steps before this one."""
+        era = bisect.bisect_right(self._era_epochs, position.epoch) - 1
+        whole_epochs = position.epoch - self._era_epochs[era]
+        return self._steps_before_era[era] + whole_epochs * self._era_steps[era] + position.step
 
     def position(self, steps_before: int) -> Position:
-        run = bisect.bisect_right(self._steps_before, steps_before) - 1
-        epochs, step = divmod(steps_before - self._steps_before[run], self.steps_in(self._epochs[run]))
-        return Position(self._epochs[run] + epochs, step)
+        """Return the step that has so many before it."""
+        era = bisect.bisect_right(self._steps_before_era, steps_before) - 1
+        epochs, step = divmod(steps_before - self._steps_before_era[era], self._era_steps[era])
+        return Position(self._era_epochs[era] + epochs, step)
 
     def normalised(self, position: Position) -> Position:
-        """The end of an epoch is the beginning of the next."""
+        """Turn the end of an epoch into the beginning of the next."""
         return position if position.step < self.steps_in(position.epoch) else Position(position.epoch + 1, 0)
 
     def stage_at(self, position: Position) -> Stage:
@@ -99,29 +92,44 @@ class Timeline:
 
     def first_place(self, position: Position) -> int:
         stage = self.stage_at(position)
-        step, place = (stage.start.step, stage.place) if stage.start.epoch == position.epoch else (0, 0)
-        return place + (position.step - step) * stage.batch_size
+        first_step, first_place = _beginning_in(stage, position.epoch)
+        return first_place + (position.step - first_step) * stage.batch_size
 
     def places(self, position: Position) -> np.ndarray:
-        """Of one step, skipped or not."""
+        """Return the places of a step, even if it is skipped."""
         first = self.first_place(position)
         return np.arange(first, min(first + self.stage_at(position).batch_size, self.epoch_size(position.epoch)))
 
-    def stretch(self, first: Position, places: int) -> Stretch:
-        """With about so many places."""
-        stage, (epoch, step) = self.stage_at(first), first
-        later = self._starts[bisect.bisect_right(self._starts, first) :]
-        end = later[0].step if later and later[0].epoch == epoch else self.steps_in(epoch)
-        steps = max(1, min(places // stage.batch_size, end - step))
-        edges = np.minimum(self.first_place(first) + np.arange(steps + 1) * stage.batch_size, self.epoch_size(epoch))
-        taken = np.arange(edges[0], edges[-1])
-        if skipped := [each.step - step for each in self.skipped if each.epoch == epoch]:
-            taken = taken[~np.isin((taken - edges[0]) // stage.batch_size, skipped)]
-        return Stretch(stage, step, edges, taken)
+    def step_range(self, first: Position, most_places: int) -> StepRange:
+        """Return the steps from `first` on that have up to so many places. They are at least one, and of one stage."""
+        batch_size, (epoch, first_step) = self.stage_at(first).batch_size, first
+        next_stage = bisect.bisect_right(self._starts, first)
+        end = self.steps_in(epoch)
+        if next_stage < len(self._starts) and self._starts[next_stage].epoch == epoch:
+            end = self._starts[next_stage].step
+        steps = max(1, min(most_places // batch_size, end - first_step))
+        edges = np.minimum(self.first_place(first) + np.arange(steps + 1) * batch_size, self.epoch_size(epoch))
+        places = np.arange(edges[0], edges[-1])
+        if skipped := [position.step - first_step for position in self.skipped if position.epoch == epoch]:
+            places = places[~np.isin((places - edges[0]) // batch_size, skipped)]
+        return StepRange(first_step, edges, places)
 
-    def stretches(self, first: Position, places: int) -> Iterator[Stretch]:
-        """To the end of the epoch."""
+    def step_ranges(self, first: Position, most_places: int) -> Iterator[StepRange]:
+        """Yield such ranges from `first` to the end of its epoch."""
         epoch, step = first
         while step < self.steps_in(epoch):
-            yield (stretch := self.stretch(Position(epoch, step), places))
-            step += len(stretch.edges) - 1
+            steps = self.step_range(Position(epoch, step), most_places)
+            yield steps
+            step += len(steps.edges) - 1
+
+    def _count_steps(self, epoch: int) -> int:
+        last_stage = self.stages[bisect.bisect_left(self._starts, (epoch + 1, 0)) - 1]
+        first_step, first_place = _beginning_in(last_stage, epoch)
+        whole_steps, left_over = divmod(self.epoch_size(epoch) - first_place, last_stage.batch_size)
+        steps = first_step + whole_steps + (left_over > 0 and not self._drop_last)
+        return max(first_step, min(steps, last_stage.subset or steps))
+
+
+def _beginning_in(stage: Stage, epoch: int) -> tuple[int, int]:
+    """Return the first step and the first place that a stage has in an epoch."""
+    return (stage.start.step, stage.place) if stage.start.epoch == epoch else (0, 0)

@@ -1,59 +1,62 @@
-"""The plan: the sequences of every step, worked out for some steps at a time."""
+"""The indices of every step. They are worked out for a window of steps at a time, which is faster than one by one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from padless.batching.timeline import Position, Stage, Stretch, Timeline
-from padless.util.ranges import find_in_runs
+from padless.batching.timeline import Position, StepRange, Timeline
+from padless.data.concat import ConcatDataset
+from padless.order.order import Order, Picks
+from padless.util.ranges import bounds_of
 
-_WINDOW_SEQUENCES = 1 << 14
-
-# From a stage, some places and an epoch: the sequences there, and for each the index of its own place.
-Members = Callable[[Stage, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+_INDICES_IN_A_WINDOW = 1 << 14
 
 
 class Window(NamedTuple):
-    """Consecutive steps, computed together."""
+    """Consecutive steps of an epoch."""
 
     first_step: int
     bounds: np.ndarray  # Where each step begins in the two arrays below.
-    sequences: np.ndarray
-    packs: np.ndarray  # The place of each sequence's pack in the epoch. Without packing, a pack is one sequence.
+    indices: np.ndarray
+    places: np.ndarray
 
-    def search(self, sequences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where these sequences stand in the window, and in which steps."""
-        places = np.flatnonzero(np.isin(self.sequences, sequences))
-        return places, self.first_step + find_in_runs(self.bounds, places)[0]
+    @property
+    def steps(self) -> range:
+        return range(self.first_step, self.first_step + len(self.bounds) - 1)
+
+    def picks(self, step: int) -> Picks:
+        """Return what one of its steps holds."""
+        span = slice(self.bounds[step - self.first_step], self.bounds[step - self.first_step + 1])
+        return Picks(self.indices[span], self.places[span])
+
+    def sizes(self, dataset: ConcatDataset) -> tuple[np.ndarray, np.ndarray]:
+        """Return the number of examples and of tokens in each step, from the dataset's lengths."""
+        _, records, per_index = dataset.records(self.indices)
+        example_bounds = bounds_of(per_index)[self.bounds]
+        return np.diff(example_bounds), np.diff(bounds_of(records["length"])[example_bounds])
 
 
-class Plan:
-    def __init__(self, timeline: Timeline, members: Members, sequences_a_place: float = 1) -> None:
-        self.timeline, self._members = timeline, members
-        self._window_places = int(_WINDOW_SEQUENCES / max(sequences_a_place, 1))
-        self._last_window: tuple[int, Window] | None = None
+class Windows:
+    """Reads an order along a timeline. A skipped step holds nothing."""
 
-    def step(self, epoch: int, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """The sequences of a step, and the pack of each."""
-        last = self._last_window
-        if last is None or last[0] != epoch or not 0 <= step - last[1].first_step < len(last[1].bounds) - 1:
-            stretch = self.timeline.stretch(Position(epoch, step), self._window_places)
-            self._last_window = last = epoch, self._window(stretch, epoch)
-        first, bounds, sequences, packs = last[1]
-        own = slice(bounds[step - first], bounds[step - first + 1])
-        return sequences[own], packs[own]
+    def __init__(self, timeline: Timeline, order: Order) -> None:
+        self._timeline, self._order = timeline, order
+        self._most_places = int(_INDICES_IN_A_WINDOW / max(order.indices_per_place(), 1))
+        self._last: tuple[int, Window] | None = None
 
-    def left_out(self, position: Position) -> np.ndarray:
-        """The sequences that a skipped step would have held."""
-        return self._members(self.timeline.stage_at(position), self.timeline.places(position), position.epoch)[0]
+    def picks(self, position: Position) -> Picks:
+        """Return what a step holds."""
+        epoch, step = position
+        if self._last is None or self._last[0] != epoch or step not in self._last[1].steps:
+            self._last = epoch, self._window(epoch, self._timeline.step_range(position, self._most_places))
+        return self._last[1].picks(step)
 
-    def windows(self, epoch: int, first_step: int = 0) -> Iterator[Window]:
-        """To the end of the epoch."""
-        for stretch in self.timeline.stretches(Position(epoch, first_step), self._window_places):
-            yield self._window(stretch, epoch)
+    def starting_at(self, first: Position) -> Iterator[Window]:
+        """Yield windows from this step to the end of its epoch."""
+        for steps in self._timeline.step_ranges(first, self._most_places):
+            yield self._window(first.epoch, steps)
 
-    def _window(self, stretch: Stretch, epoch: int) -> Window:
-        places = stretch.places
-        sequences, nth = self._members(stretch.stage, places, epoch) if len(places) else (places, places)
-        return Window(stretch.first_step, np.searchsorted(places[nth], stretch.edges), sequences, places[nth])
+    def _window(self, epoch: int, steps: StepRange) -> Window:
+        indices, places = self._order.at(epoch, steps.places)
+        return Window(steps.first_step, np.searchsorted(places, steps.edges), indices, places)

@@ -1,16 +1,15 @@
-"""What each command does. Each returns its result, and the same as lines of text."""
+"""What each command does. Each returns its result for `--json`, and the same as lines of text."""
 
 from argparse import Namespace
 from collections.abc import Iterable
-from typing import Any
 
 from padless.cli.host import Host
+from padless.cli.runs import open_run
 from padless.cli.saved_runs import run_folder, with_history
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import ScoringKeys
 from padless.data.examples.encoded import TOKEN_ENTRIES
 from padless.evaluation.predictions import score_file
-from padless.feeds.feed import Feed
 from padless.reports import plots, printing, provenance
 from padless.reports.architecture import architecture_warnings
 from padless.reports.dry_run import dry_run
@@ -21,48 +20,40 @@ from padless.reports.run import Run
 from padless.reports.stages import stage_report
 from padless.util.errors import PadlessError, counted
 
-Outcome = tuple[Any, Iterable[str]]
-
+Outcome = tuple[object, Iterable[str]]
 _MOST_ROWS_COMPARED_UNASKED = 1_000_000
 
 
-def _run(options: Namespace, host: Host) -> Run:
-    return _run_of(TrainingYaml(options.config, options.overrides, host), options)
-
-
-def _run_of(config: TrainingYaml, options: Namespace) -> Run:
-    run = config.open(config.roles(options.loader or "train")[0], options.world_size)
-    return with_history(run, config, options.checkpoint)
-
-
 def train(options: Namespace, host: Host) -> Outcome:
-    host.train(TrainingYaml(options.config, options.overrides, host))
+    host.train(_yaml(options, host))
     return None, ()
 
 
 def prepare(options: Namespace, host: Host) -> Outcome:
-    config = TrainingYaml(options.config, options.overrides, host)
-    stores: list[dict[str, Any]] = []
+    config, entries, lines = _yaml(options, host), [], []
     for role in config.roles(options.loader):
-        feed = config.open(role, options.world_size, may_download=True).feed
-        for source, store in zip(feed.source_names, feed.prepare(), strict=True):
-            counts = {"examples": store.counts["examples"], "tokens": {key: store.counts[key] for key in TOKEN_ENTRIES}}
-            stores.append({"loader": role, "source": source, "store": str(store.folder), **counts})
-    line = "{loader}, {source}: {0}, {tokens[read]:,} tokens read, in {store}"
-    return {"stores": stores}, (line.format(counted(each["examples"], "example"), **each) for each in stores)
+        dataset = open_run(config, role, options.world_size, may_download=True).dataset
+        for source, store in zip(dataset.names, dataset.stores(), strict=True):
+            examples, tokens = store.counts["examples"], {key: store.counts[key] for key in TOKEN_ENTRIES}
+            folder = str(store.folder)
+            entries.append({"loader": role, "source": source, "store": folder, "examples": examples, "tokens": tokens})
+            lines.append(
+                f"{role}, {source}: {counted(examples, 'example')}, {tokens['read']:,} tokens read, in {folder}"
+            )
+    return {"stores": entries}, lines
 
 
 def plan(options: Namespace, host: Host) -> Outcome:
-    config = TrainingYaml(options.config, options.overrides, host)
-    run = _run_of(config, options)
-    if not _is_remote(run.feed):
-        run.feed.prepare()
+    config = _yaml(options, host)
+    run = _chosen_run(config, options)
+    if not _is_remote(run):
+        run.dataset.stores()  # Local data is measured unasked.
     report = dry_run(run, options.rows or (10_000 if options.json else 10))
-    report["warnings"] += architecture_warnings(config.get("model") or {}, is_flat=not run.feed.config.is_padded)
-    if not (options.loader or _is_remote(run.feed)) and report["rows"] <= _MOST_ROWS_COMPARED_UNASKED:
+    report["warnings"] += architecture_warnings(config.get("model") or {}, is_flat=not run.config.is_padded)
+    if not (options.loader or _is_remote(run)) and report["rows"] <= _MOST_ROWS_COMPARED_UNASKED:
         try:
-            local = {role: feed for role, feed in _eval_feeds(config).items() if not _is_remote(feed)}
-            report["warnings"] += overlap_warnings(run.feed, local)
+            local_runs = {role: other for role, other in _eval_runs(config).items() if not _is_remote(other)}
+            report["warnings"] += overlap_warnings(run, local_runs)
         except PadlessError as error:
             report["warnings"].append(f"An eval loader cannot be read: {error}")
     if options.plot:
@@ -70,54 +61,45 @@ def plan(options: Namespace, host: Host) -> Outcome:
     return report, printing.plan_lines(report)
 
 
-def _is_remote(feed: Feed) -> bool:
-    dataset = feed.config.dataset
-    return dataset.is_streamed and any(stream.remote for stream in dataset.stream_keys().values())
-
-
-def _eval_feeds(config: TrainingYaml, *, may_download: bool = False) -> dict[str, Feed]:
-    roles = (role for role in config.roles(None) if role != "train")
-    return {role: config.open(role, 1, may_download=may_download).feed for role in roles}
-
-
 def overlap(options: Namespace, host: Host) -> Outcome:
-    config = TrainingYaml(options.config, options.overrides, host)
-    training = config.open(config.roles("train")[0], 1, may_download=True).feed
-    found = find_overlap(
-        training, _eval_feeds(config, may_download=True), options.rows or (10_000 if options.json else 20)
-    )
-    return found, overlap_lines(found)
+    config = _yaml(options, host)
+    training = open_run(config, config.roles("train")[0], 1, may_download=True)
+    most_listed = options.rows or (10_000 if options.json else 20)
+    report = find_overlap(training, _eval_runs(config, may_download=True), most_listed)
+    return report, overlap_lines(report)
 
 
 def show(options: Namespace, host: Host) -> Outcome:
-    entries = provenance.show(_run(options, host), options.step)
+    entries = provenance.show(_chosen_run(_yaml(options, host), options), options.step)
     return entries, printing.show_lines(entries)
 
 
 def find(options: Namespace, host: Host) -> Outcome:
+    run = _chosen_run(_yaml(options, host), options)
     if options.row is not None:
-        entries = provenance.find_row(_run(options, host), options.file, options.row)
+        entries = provenance.find_row(run, options.file, options.row)
     elif options.text is not None:
-        entries = provenance.find_text(_run(options, host), options.text, options.file)
+        entries = provenance.find_text(run, options.text, options.file)
     else:
-        entries = provenance.find_document(_run(options, host), options.document)
+        entries = provenance.find_document(run, options.document)
     return entries, printing.find_lines(entries)
 
 
 def losses(options: Namespace, host: Host) -> Outcome:
-    config = TrainingYaml(options.config, options.overrides, host)
-    if not (folder := run_folder(config)):
+    config = _yaml(options, host)
+    folder = run_folder(config)
+    if not folder:
         raise PadlessError(
             f"{options.config} does not say where the run saves. Add save_folder=FOLDER or run_name=NAME."
         )
-    run = with_history(config.open(config.roles("train")[0], 1), config, options.checkpoint, has_trained=True)
-    tables = read_losses(folder, run.feed.config.dataset.cache, options.steps)
+    run = with_history(open_run(config, config.roles("train")[0], 1), config, options.checkpoint, has_trained=True)
+    tables = read_losses(folder, run.config.dataset.cache, options.steps)
     most_listed = options.rows or (1000 if options.json else 10)
-    found = survey(tables, options.source, most_listed, has_pairs=run.feed.config.dataset.keeps_groups_whole)
+    highest, by_source = survey(tables, options.source, most_listed, are_of_groups=run.dataset.keeps_groups_whole)
     if options.plot:
-        last = max(int(each[:, 0].max(initial=1)) for each in found.by_source.values())
-        plots.plot_losses(found.by_source, stage_report(run, last), options.plot)
-    entries = with_text(run, found.highest)
+        last_step = max(int(sums[:, 0].max(initial=1)) for sums in by_source.values())
+        plots.plot_losses(by_source, stage_report(run, last_step), options.plot)
+    entries = with_text(run, highest)
     return entries, loss_lines(entries)
 
 
@@ -128,6 +110,24 @@ def score(options: Namespace, host: Host) -> Outcome:
 
 
 def evaluate(options: Namespace, host: Host) -> Outcome:
-    config = TrainingYaml(options.config, options.overrides, host)
-    results = host.evaluate(config, options.checkpoint)
+    results = host.evaluate(_yaml(options, host), options.checkpoint)
     return results, printing.score_lines(results)
+
+
+def _yaml(options: Namespace, host: Host) -> TrainingYaml:
+    return TrainingYaml(options.config, options.overrides, host)
+
+
+def _chosen_run(config: TrainingYaml, options: Namespace) -> Run:
+    run = open_run(config, config.roles(options.loader or "train")[0], options.world_size)
+    return with_history(run, config, options.checkpoint)
+
+
+def _eval_runs(config: TrainingYaml, *, may_download: bool = False) -> dict[str, Run]:
+    roles = [role for role in config.roles(None) if role != "train"]
+    return {role: open_run(config, role, 1, may_download=may_download) for role in roles}
+
+
+def _is_remote(run: Run) -> bool:
+    keys = run.config.dataset
+    return keys.is_streamed and any(stream.remote for stream in keys.stream_keys().values())

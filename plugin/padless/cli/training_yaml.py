@@ -13,13 +13,9 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from padless.batching.ranks import count_data_ranks
 from padless.cli.registry import HostRegistry
-from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
-from padless.config.times import parse_duration
+from padless.cli.run_config import LOADERS, key_of, loaders_of
 from padless.config.values import YamlMapping, YamlValue
-from padless.feeds.opening import open_feed
-from padless.reports.run import Run
 from padless.util.errors import PadlessError, suggest
 
 if TYPE_CHECKING:
@@ -133,40 +129,8 @@ class TrainingYaml(Mapping[str, YamlValue]):
             raise PadlessError(f"`{key_of(roles[0])}.name` is `{name}`. Set it to {' or '.join(LOADERS)}.")
         return padless_roles
 
-    def open(self, role: str, world_size: int, *, may_download: bool = False) -> Run:
-        config = parse({**run_keys(self, role), **loaders_of(self)[role]}, key_of(role), self.host)
-        replication = config.dataset.replication
-        world_size = replication if world_size == 1 else world_size  # The fewest that the loader can run on.
-        data_ranks = count_data_ranks(world_size, replication)
-        microbatch = self.get("device_train_microbatch_size")
-        microbatch = microbatch if isinstance(microbatch, int) else None
-        if role != "train":
-            size = self.get("device_eval_batch_size") or min(
-                microbatch or 1, self._train_batch(world_size) // world_size
-            )
-            feed = open_feed(config, self.tokenizer, int(size) * data_ranks, may_download=may_download)
-            feed.course.set_length(None, self._subset("eval_subset_num_batches"))
-            return Run(feed, "1ep", data_ranks)
-        size, duration = self._train_batch(world_size) // replication, self.get("max_duration") or "1ep"
-        feed = open_feed(config, self.tokenizer, size, may_download=may_download)
-        feed.course.set_length(parse_duration(duration), self._subset("train_subset_num_batches"))
-        feed.course.require_duration()
-        return Run(feed, duration, data_ranks, microbatch)
-
     @property
     def saved_order(self) -> YamlMapping | None:
         """This is what the monitor has added to an order file. Any other YAML has None."""
         is_order_file = OmegaConf.select(self._config, "variables.padless.fingerprint")
         return self["variables"]["padless"] if is_order_file else None
-
-    def _subset(self, key: str) -> int:
-        steps = self.get(key)
-        return steps if isinstance(steps, int) and steps > 0 else 0
-
-    def _train_batch(self, world_size: int) -> int:
-        size = self.get("global_train_batch_size")
-        if not isinstance(size, int) or size < 1:
-            raise PadlessError(f"{self.path} needs `global_train_batch_size`, a whole number from 1.")
-        if size % world_size:
-            raise PadlessError(f"`global_train_batch_size: {size}` cannot be divided among {world_size} ranks.")
-        return size

@@ -5,7 +5,7 @@ import datetime
 import os
 import re
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import platformdirs
 from pydantic import Field, PrivateAttr, field_validator, model_validator
@@ -31,6 +31,7 @@ class LocationKeys(Keys):
     local: str | None = None
     streams: dict[str, YamlMapping] | None = None
     cache_dir: Path | None = None
+    examples: Any = None  # A `Dataset` object, which only Python can give. That class lies above the keys.
 
 
 class StreamingKeys(Keys):
@@ -213,7 +214,7 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
 
     @model_validator(mode="after")
     def _one_way_to_read(self) -> "DatasetConfig":
-        locations = self.given("path", "hf_name", "streams", "sources") + self.given("remote", "local")[:1]
+        locations = self.given("path", "hf_name", "streams", "sources", "examples") + self.given("remote", "local")[:1]
         if len(locations) != 1:
             fault = f"`{'` and `'.join(locations)}` exclude each other" if locations else "no data is named"
             raise ValueError(f"{fault}. Give one of `path`, `hf_name`, `remote` or `local`, `streams` and `sources`.")

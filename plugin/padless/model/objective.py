@@ -18,7 +18,7 @@ from padless.util.errors import PadlessError
 from padless.util.labels import IGNORED
 
 if TYPE_CHECKING:
-    from padless.batching.loader import RankBatches
+    from padless.batching.rank_batches import RankBatches
 
 MeanOver = Literal["targets", "groups"]
 # A microbatch's part of the step's loss, alone or with other outputs by name.

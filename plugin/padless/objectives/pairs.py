@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from padless.batching.loader import RankBatches
+from padless.batching.rank_batches import RankBatches
 from padless.batching.metadata import BatchMetadata
 from padless.config.model import DPOKeys
 from padless.model.backbone import Backbone

@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from padless.batching.distributed import gather_integers, gather_objects, rank_and_world_size
-from padless.batching.loader import RankBatches
+from padless.batching.rank_batches import RankBatches
 from padless.data.examples.encoded import Example
 from padless.model.backbone import Backbone
 from padless.model.device import autocast_dtype, is_sharded, to_device

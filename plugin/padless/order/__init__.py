@@ -1,1 +1,1 @@
-"""Which sequences make each step, and who computes them. Needs numpy alone."""
+"""The order: what comes at each place of an epoch. It knows no steps and no ranks."""

@@ -1,4 +1,4 @@
-"""Groups of sequences with a long common prefix, which the plan keeps in one step."""
+"""`group_by_prefix`: finding the examples that have a long common prefix, so that they fall in one step."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from padless.data.store.lengths import LengthIndex, index_lengths
-from padless.order.mixing import Mix
+from padless.order.passes import Passes
 from padless.order.permutation import scramble
 from padless.util.ranges import bounds_of, expand
 
@@ -15,15 +15,15 @@ _LONG_PREFIX = 32
 
 
 def sort_by_prefix(tokens: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An order with common prefixes side by side, and the tokens that each shares with the one before, in blocks."""
+    """Return an order with common prefixes side by side, and the tokens that each shares with the one before."""
     order = np.arange(len(lengths))
     common = np.zeros(len(lengths), np.int64)
     tied, family = np.arange(len(lengths)), np.zeros(len(lengths), np.int64)
     depth = 0
     while len(tied):
-        sequences = order[tied]
-        whole = lengths[sequences] >= depth + _BLOCK
-        starts = offsets[sequences[whole]] + depth
+        examples = order[tied]
+        whole = lengths[examples] >= depth + _BLOCK
+        starts = offsets[examples[whole]] + depth
         digest = np.ones(len(starts), np.uint64)
         for place in range(_BLOCK):
             digest = scramble(digest + tokens[starts + place].astype(np.uint64) + np.uint64(1))
@@ -31,7 +31,7 @@ def sort_by_prefix(tokens: np.ndarray, offsets: np.ndarray, lengths: np.ndarray)
         blocks[whole] = digest
 
         resorted = np.lexsort((blocks, family))
-        order[tied], blocks, whole = sequences[resorted], blocks[resorted], whole[resorted]
+        order[tied], blocks, whole = examples[resorted], blocks[resorted], whole[resorted]
         same = np.append(False, whole[1:] & (family[1:] == family[:-1]) & (blocks[1:] == blocks[:-1]))
         depth += _BLOCK
         common[tied[same]] = depth
@@ -41,9 +41,9 @@ def sort_by_prefix(tokens: np.ndarray, offsets: np.ndarray, lengths: np.ndarray)
 
 
 def cut_groups(common: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarray:
-    """The bounds of the groups in a prefix order, each of at most `capacity` in total size.
+    """Return the bounds of the groups in a prefix order, each of at most `capacity` in total size.
 
-    What every sequence begins with is shared in any step, so it is no reason to group.
+    What every example begins with is shared in any step, so it is no reason to group.
     """
     universal = common[1:].min() if len(common) > 1 else 0
     family_bounds = np.append(np.flatnonzero(common < universal + _LONG_PREFIX), len(common))
@@ -56,52 +56,55 @@ def cut_groups(common: np.ndarray, sizes: np.ndarray, capacity: int) -> np.ndarr
     return np.union1d(family_bounds, np.array(cuts, np.int64))
 
 
-class SourceGroups(NamedTuple):
-    order: np.ndarray  # The source's sequences, group by group.
+class PrefixGroups(NamedTuple):
+    """The examples of one source, in groups with a common prefix."""
+
+    order: np.ndarray  # The source's examples, group by group.
     bounds: np.ndarray
-    lengths: LengthIndex  # Of the groups, in what a step is measured in: tokens with packing, and else sequences.
+    lengths: LengthIndex  # Of the groups, in what a step is measured in: tokens with packing, and else examples.
 
 
 def group_source(
     tokens: np.ndarray, records: np.ndarray, weights: np.ndarray, capacity: int, *, counts_tokens: bool
-) -> SourceGroups:
+) -> PrefixGroups:
+    """Group some examples of a store. A group has at most `capacity` tokens, or examples."""
     lengths = records["length"].astype(np.int64)
     order, common = sort_by_prefix(tokens, records["offset"], lengths)
     sizes = np.minimum(lengths[order], capacity) if counts_tokens else np.ones_like(order)
     bounds = cut_groups(common, sizes, capacity)
-    sizes, weights = (np.diff(bounds_of(each)[bounds]) for each in (sizes, weights[order]))
-    return SourceGroups(order, bounds, index_lengths(sizes, weights))
+    sizes, weights = np.diff(bounds_of(sizes)[bounds]), np.diff(bounds_of(weights[order])[bounds])
+    return PrefixGroups(order, bounds, index_lengths(sizes, weights))
 
 
-class Groups:
-    """The items of an epoch, when each is a group. They are mixed as single sequences are."""
+class GroupedPasses:
+    """The items of an epoch, when each is a prefix group. Groups are passed over as single examples are."""
 
     def __init__(
-        self, sources: Sequence[SourceGroups], passes: Sequence[float], seed: int, *, counts_tokens: bool
+        self, sources: Sequence[PrefixGroups], passes: Sequence[float], seed: int, *, counts_tokens: bool
     ) -> None:
-        self._mix = Mix([source.lengths for source in sources], passes, seed)
+        self._passes = Passes([source.lengths for source in sources], passes, seed)
         firsts = bounds_of([len(source.order) for source in sources])
         self._order = np.concatenate([source.order + first for source, first in zip(sources, firsts, strict=False)])
         self._bounds = bounds_of(np.concatenate([np.diff(source.bounds) for source in sources]))
-        self.histogram, self.by_length = self._mix.histogram, self._mix.by_length
+        self.histogram, self.by_length = self._passes.histogram, self._passes.by_length
         # The places that each item takes in an epoch. A fraction of a pass draws groups that may leave some empty.
         items = np.arange(len(self))
-        self.sizes = np.diff(self._bounds)[self._mix.sequences(items, 0)]
+        self.sizes = np.diff(self._bounds)[self._passes.examples_of(items, 0)]
         if not counts_tokens:
             self.sizes[self.by_length(items)] = np.repeat(np.arange(len(self.histogram)), self.histogram)
 
     def __len__(self) -> int:
-        return len(self._mix)
+        return len(self._passes)
 
-    def members(self, items: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The sequences of these items, and for each its item's index in `items`."""
-        groups = self._mix.sequences(items, epoch)
+    def all_examples_of(self, items: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the examples of these items, and for each its item's index in `items`."""
+        groups = self._passes.examples_of(items, epoch)
         item, offset = expand(self._bounds[groups + 1] - self._bounds[groups])
         return self._order[self._bounds[groups][item] + offset], item
 
-    def members_at(self, items: np.ndarray, offsets: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The same for one sequence of each item, where its group has that many."""
-        groups = self._mix.sequences(items, epoch)
+    def one_example_of(self, items: np.ndarray, offsets: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return each item's example at this offset, where its group has one there, and the indices of those items."""
+        groups = self._passes.examples_of(items, epoch)
         places = self._bounds[groups] + offsets
         item = np.flatnonzero(places < self._bounds[groups + 1])
         return self._order[places[item]], item

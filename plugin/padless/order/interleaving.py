@@ -1,15 +1,15 @@
-"""Which source each place of a blend is drawn from. Sources take turns evenly, each at its own rate."""
+"""Which source each place of a mixture is drawn from. Sources take turns evenly, each at its own rate."""
 
 import numpy as np
 
-from padless.batching.history import Blend
+from padless.order.mixtures import Mixture
 from padless.util.ranges import expand
 
 
 def _merge(rates: np.ndarray, first: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A source's draw number j falls at the time (j + 1/2) / rate.
+    """Merge the sources' draws in order of time. A source's draw number j falls at the time (j + 1/2) / rate.
 
-    For the draws from `first` to `end` in order of time: the source, its j, and how many each source had before.
+    Returns the source and the j of the draws from `first` to `end`, and how many draws each source had before.
     """
     times = np.array([[first - len(rates)], [end + len(rates)]]) / rates.sum()
     low, high = np.maximum(np.ceil(times * rates - 0.5), 0).astype(np.int64)
@@ -25,38 +25,36 @@ def _apportion(rates: np.ndarray, places: int) -> np.ndarray:
 
 
 class Interleaving:
-    """Positions count each source's places from the beginning of its first pass."""
+    """The turns of a mixture's sources. Positions count each source's places from the beginning of its first pass."""
 
-    def __init__(self, blend: Blend) -> None:
-        self._blend, shares = blend, blend.shares
-        rates, is_whole = (
-            np.array([each.rate for each in shares]),
-            np.array([each.quota is not None for each in shares]),
-        )
+    def __init__(self, mixture: Mixture) -> None:
+        self._mixture, shares = mixture, mixture.shares
+        rates = np.array([share.rate for share in shares])
+        is_whole = np.array([share.quota is not None for share in shares])
         self._whole_rates, self._other_rates = (rates * is_whole).astype(np.int64), rates * ~is_whole
-        self._quotas = np.array([each.quota or 0 for each in shares])
-        self._starts = np.array([each.cursor.position for each in shares])
+        self._quotas = np.array([share.quota or 0 for share in shares])
+        self._starts = np.array([share.cursor.position for share in shares])
 
     def spans(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each source's position as its part of an epoch begins, and as it ends."""
-        return self._starts if epoch == self._blend.epoch else self._after(epoch - 1), self._after(epoch)
+        """Return each source's position as its part of an epoch begins, and as it ends."""
+        return self._starts if epoch == self._mixture.epoch else self._after(epoch - 1), self._after(epoch)
 
     def _after(self, epoch: int) -> np.ndarray:
-        blend, later_epochs = self._blend, epoch - self._blend.epoch
+        mixture, later_epochs = self._mixture, epoch - self._mixture.epoch
         whole = self._quotas + later_epochs * self._whole_rates
-        others = blend.first_size - blend.place + later_epochs * blend.size - int(whole.sum())
+        others = mixture.first_size - mixture.place + later_epochs * mixture.size - int(whole.sum())
         return self._starts + whole + _apportion(self._other_rates, others)
 
     def _offset(self, epoch: int) -> int:
-        return self._blend.place if epoch == self._blend.epoch else 0
+        return self._mixture.place if epoch == self._mixture.epoch else 0
 
     def positions(self, epoch: int, place: int) -> np.ndarray:
-        """Of every source, before this place."""
+        """Return the position of every source before this place."""
         low, high = self.spans(epoch)
         return low + _apportion(high - low, place - self._offset(epoch))
 
     def draws(self, places: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The source of each of these ascending places, and its position."""
+        """Return the source of each of these ascending places, and its position in that source."""
         (low, high), places = self.spans(epoch), places - self._offset(epoch)
         sources, draws, _ = _merge(high - low, int(places[0]), int(places[-1]) + 1)
         sources, draws = sources[places - places[0]], draws[places - places[0]]

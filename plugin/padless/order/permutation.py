@@ -13,6 +13,7 @@ _ROUND_STEP = 0x9E3779B97F4A7C15
 
 
 def derive_key(*parts: int | str) -> np.uint64:
+    """Hash some numbers and names into the key of a shuffle."""
     digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
     return np.uint64(int.from_bytes(digest[:8], "little"))
 
@@ -25,7 +26,7 @@ def scramble(values: np.ndarray) -> np.ndarray:
 
 
 def permute(indices: np.ndarray, size: int | np.ndarray, key: np.uint64 | np.ndarray) -> np.ndarray:
-    """Where the shuffle of `range(size)` under `key` sends each index. `size` and `key` may differ by index.
+    """Return where the shuffle of `range(size)` under `key` sends each index. `size` and `key` may differ by index.
 
     A Feistel network shuffles the cells of the smallest near-square grid that holds `size`. An index that lands in a
     spare cell goes through again.

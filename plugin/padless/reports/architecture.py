@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping
 from importlib import resources
-from typing import Any
+
+from padless.util.json_value import JsonValue
 
 
-def architecture_warnings(model: Mapping[str, Any], *, is_flat: bool) -> Iterator[str]:
-    """`make models` writes the lists, by trying a tiny model of each architecture."""
+def architecture_warnings(model: Mapping[str, JsonValue], *, is_flat: bool) -> Iterator[str]:
+    """Warn of a model that will be refused. `make models` writes the lists, by trying each architecture."""
     import transformers
 
     name = model.get("pretrained_model_name_or_path")

@@ -1,222 +1,179 @@
 """`padless plan`: what a run would be fed."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from padless.batching.ranks import cost, sequences_by_rank
-from padless.batching.splitting import Load
+from padless.batching.assignment import count_skipped
 from padless.batching.timeline import Position
 from padless.config.dataset import FinetuningConfig
 from padless.data.examples.encoded import TOKEN_ENTRIES
 from padless.data.store.reader import Store
-from padless.feeds.feed import Feed
-from padless.feeds.prepared import PreparedFeed
-from padless.feeds.warnings import ledger_warnings
+from padless.data.warnings import store_warnings
+from padless.reports.compute import computed_if_grouped, estimate_compute
+from padless.reports.printing import Report
 from padless.reports.run import Run
 from padless.reports.stages import stage_report
 from padless.util.errors import counted
 
-_MOST_STEPS_EXAMINED, _MOST_SEQUENCES_EXAMINED = 3000, 100_000
-_MOST_SEQUENCES_GROUPED = 2_000_000
 _WORTH_GROUPING = 1.1
 _HISTOGRAM_BINS = 12
+_ROW_COUNTS = ("truncated_rows", "dropped_rows", "skipped_rows", "flagged_rows", "filtered_rows", "rows_of_other_side")
 
 
-def dry_run(run: Run, most_listed: int) -> dict[str, Any]:
-    """Counts are those of the first epoch that the present settings have in full."""
-    feed, stores, epoch = run.feed, run.feed.known_stores(), run.present_epoch
-    report: dict[str, Any] = {
-        "steps_per_epoch": feed.timeline.steps_in(epoch),
-        "global_batch_size": feed.global_batch_size,
+class _Epoch(NamedTuple):
+    """What an epoch feeds. The arrays have an entry for each source."""
+
+    examples: np.ndarray
+    tokens: np.ndarray
+    trained: np.ndarray
+    packs: int
+
+
+def dry_run(run: Run, most_listed: int) -> Report:
+    """Count a run without training it. An epoch's figures are of the first that the present settings have in full."""
+    totals, stores = run.totals(), run.dataset.known_stores()
+    report: Report = {
+        "steps_per_epoch": run.timeline.steps_in(run.present_epoch),
+        "global_batch_size": run.schedule.batch_size,
+        "run": {
+            "max_duration": str(run.duration),
+            "steps": totals.steps,
+            "samples": totals.samples,
+            "tokens": totals.tokens,
+        },
+        "steps": totals.steps,
+        "stages": stage_report(run, totals.steps),
     }
-    steps, samples, all_tokens, is_estimate = run.totals()
-    report["run"] = {"max_duration": str(run.duration), "steps": steps, "samples": samples, "tokens": all_tokens}
-    report.update(steps=steps, stages=stage_report(run, steps))
     if stores is None:
         unknown = "Lengths are not known until `padless prepare` has read the data once."
         return {**report, "examples": None, "fill": None, "tokens": dict.fromkeys(TOKEN_ENTRIES), "warnings": [unknown]}
 
-    sequences, tokens, trained, packs = _count_epoch(feed, stores, epoch)
-    ledger = {key: sum(store.counts[key] for store in stores) for key in (*TOKEN_ENTRIES, "rows", "examples")}
-    is_mix, fed = _is_mix(feed), int(tokens.sum())
-    end = feed.timeline.position(steps)
-    skipped = {each: feed.left_out(each) for each in feed.timeline.skipped if each < max(end, Position(epoch + 1, 0))}
-    skipped_now = sum((own for each, own in skipped.items() if each.epoch == epoch), Counter[str]())
-    left_over = 0 if is_mix else ledger["trained"] + ledger["context"] - fed - skipped_now["skipped_tokens"]
-    entries = {"trained": int(trained.sum()), "context": fed - int(trained.sum()), "truncated": ledger["truncated"]}
-    entries["dropped"] = ledger["dropped"] + left_over + skipped_now["skipped_tokens"]
-    warnings = list(ledger_warnings(feed))
-    if is_estimate:
+    counts = sum((store.counts for store in stores), Counter[str]())
+    epoch = _count_epoch(run, stores)
+    examples, fed, trained = int(epoch.examples.sum()), int(epoch.tokens.sum()), int(epoch.trained.sum())
+    skipped_in_epoch, skipped_in_run = _count_skipped(run, totals.steps)
+    left_over = 0 if _is_mix(run) else counts["trained"] + counts["context"] - fed - skipped_in_epoch["skipped_tokens"]
+    dropped = counts["dropped"] + left_over + skipped_in_epoch["skipped_tokens"]
+    tokens = {"trained": trained, "context": fed - trained, "truncated": counts["truncated"], "dropped": dropped}
+    compute, if_grouped = estimate_compute(run, fed), computed_if_grouped(run, fed)
+
+    warnings = [warning for store in stores for warning in store_warnings(store, run.config.dataset)]
+    if totals.is_estimate:
         warnings.append("The run has so many epochs that its totals are estimated from the first few hundred.")
     if left_over:
-        count = sum(map(len, stores)) - int(sequences.sum()) - skipped_now["skipped_sequences"]
+        lost = counted(sum(map(len, stores)) - examples - skipped_in_epoch["skipped_sequences"], "sequence")
+        warnings.append(f"Each epoch drops {lost}. See `drop_last` and `train_subset_num_batches`.")
+    warnings += _too_late(run, totals.steps)
+    if if_grouped and compute.computed / if_grouped >= _WORTH_GROUPING:
         warnings.append(
-            f"Each epoch drops {counted(count, 'sequence')}. See `drop_last` and `train_subset_num_batches`."
+            f"With `group_by_prefix: true`, {if_grouped:,} tokens would be computed, "
+            f"{compute.computed / if_grouped:.1f} times fewer. A step would then hold fewer distinct contexts."
         )
-    warnings += _too_late(feed, steps)
-    arguments = run, int(sequences.sum()), fed
-    examined, grouped = _examine_steps(*arguments), _computed_if_grouped(*arguments)
-    if grouped and (gain := examined["computed_tokens"] / grouped) >= _WORTH_GROUPING:
-        warnings.append(
-            f"With `group_by_prefix: true`, {grouped:,} tokens would be computed, {gain:.1f} times fewer. A step "
-            "would then hold fewer distinct contexts."
-        )
+
     notes = itertools.chain.from_iterable(store.notes() for store in stores)
     return {
         **report,
-        "rows": ledger["rows"],
-        "examples": ledger["examples"],
-        "sequences": int(sequences.sum()),
-        "packs": packs,
-        "fill": fed / (packs * feed.config.padded_row_tokens),
-        "tokens": {"read": sum(entries.values()), **entries},
+        "rows": counts["rows"],
+        "examples": counts["examples"],
+        "sequences": examples,
+        "packs": epoch.packs,
+        "fill": fed / (epoch.packs * run.config.padded_row_tokens),
+        "tokens": {"read": sum(tokens.values()), **tokens},
         "lengths": _histogram(stores),
-        **examined,
-        "computed_tokens_if_grouped": grouped,
-        "sources": _sources(feed, stores, sequences, tokens, trained),
-        **{
-            key: sum(store.counts[key] for store in stores)
-            for key in (
-                "truncated_rows",
-                "dropped_rows",
-                "skipped_rows",
-                "flagged_rows",
-                "filtered_rows",
-                "rows_of_other_side",
-            )
+        "world_size": run.data_ranks * run.config.dataset.replication,
+        "rank_balance": compute.rank_balance,
+        "computed_tokens": compute.computed,
+        "stock_padding": {
+            "default": max(0, examples * run.config.padded_row_tokens - fed),
+            "pad_to_longest": compute.padded_to_longest - fed,
         },
-        "skipped_steps": len(in_run := [own for each, own in skipped.items() if each < end]),
-        **{key: sum(each[key] for each in in_run) for key in ("skipped_sequences", "skipped_tokens")},
+        "computed_tokens_if_grouped": if_grouped,
+        "sources": _sources(run, stores, epoch),
+        **{key: counts[key] for key in _ROW_COUNTS},
+        **{key: skipped_in_run[key] for key in ("skipped_steps", "skipped_sequences", "skipped_tokens")},
         "listed_rows": list(itertools.islice(notes, most_listed)),
         "warnings": warnings,
     }
 
 
-def _too_late(feed: Feed, steps: int) -> Iterator[str]:
-    if late := [each for each in feed.config.skip_steps if each > steps]:
+def _count_skipped(run: Run, steps: int) -> tuple[Counter[str], Counter[str]]:
+    """Count what `skip_steps` leaves out of the present epoch, and of the run."""
+    in_epoch, in_run = Counter[str](), Counter[str]()
+    epoch, end = run.present_epoch, run.timeline.position(steps)
+    for position in run.timeline.skipped:
+        if position.epoch == epoch or position < end:
+            counts = count_skipped(run.schedule, position)
+            if position.epoch == epoch:
+                in_epoch.update(counts)
+            if position < end:
+                in_run.update(counts, skipped_steps=1)
+    return in_epoch, in_run
+
+
+def _too_late(run: Run, steps: int) -> Iterator[str]:
+    if late := [step for step in run.config.skip_steps if step > steps]:
         yield f"The run ends at step {steps:,}, before step {late[0]:,} of `skip_steps`."
-    if stages := feed.config.stages:
-        begun = feed.course.history(feed.timeline.position(max(steps - 1, 0))).blends[-1].planned
-        yield from (f"The run ends at step {steps:,}, before the stage at {each.at}." for each in stages[begun:])
+    if run.config.stages:
+        begun = run.schedule.history(run.timeline.position(max(steps - 1, 0))).mixtures[-1].stages_begun
+        for stage in run.config.stages[begun:]:
+            yield f"The run ends at step {steps:,}, before the stage at {stage.at}."
 
 
-def _is_mix(feed: Feed) -> bool:
-    dataset = feed.config.dataset
+def _is_mix(run: Run) -> bool:
+    """Tell whether an epoch is meant to hold anything but one pass over the data."""
+    dataset = run.config.dataset
     if dataset.is_streamed:
-        return bool(dataset.epoch_size) or any(
-            s.given("proportion", "repeat", "choose") for s in dataset.stream_keys().values()
-        )
-    has_weights = any(source.keys.weight or source.keys.repeat not in (None, 1) for source in feed.config.sources)
-    return has_weights or len(feed.timeline.stages) > 1
+        streams = dataset.stream_keys().values()
+        return bool(dataset.epoch_size) or any(stream.given("proportion", "repeat", "choose") for stream in streams)
+    has_weights = any(source.keys.weight or source.keys.repeat not in (None, 1) for source in run.config.sources)
+    return has_weights or len(run.timeline.stages) > 1
 
 
-def _count_epoch(feed: Feed, stores: list[Store], epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """Each source's sequences, tokens and trained tokens; and the number of packs."""
-    if feed.whole_passes and isinstance(feed, PreparedFeed):
-        counts = np.array([[len(s), s.counts["trained"] + s.counts["context"], s.counts["trained"]] for s in stores])
-        sequences, tokens, trained = counts.T * feed.whole_passes
-        return sequences, tokens, trained, feed.timeline.epoch_size(0)
-    catalogue, counts, packs = feed.catalogue(), np.zeros((3, len(stores)), np.int64), 0
-    for window in feed.windows(epoch):
-        sources, records = catalogue.records(window.sequences)
-        for total, weights in zip(counts, (None, records["length"], records["trained"]), strict=True):
-            total += np.bincount(sources, weights, len(stores)).astype(np.int64)
-        packs += len(np.unique(window.packs)) if feed.config.dataset.packing else len(sources)
-    return counts[0], counts[1], counts[2], packs
+def _count_epoch(run: Run, stores: list[Store]) -> _Epoch:
+    passes = run.schedule.whole_passes()
+    if passes and run.dataset.is_tokenised:
+        sizes = np.array([[len(store), store.fed_tokens, store.counts["trained"]] for store in stores])
+        examples, tokens, trained = sizes.T * passes
+        return _Epoch(examples, tokens, trained, run.timeline.epoch_size(0))
+    (examples, tokens, trained), packs = np.zeros((3, len(stores)), np.int64), 0
+    for window in run.schedule.windows.starting_at(Position(run.present_epoch, 0)):
+        sources, records, _ = run.dataset.records(window.indices)
+        for total, amounts in ((examples, None), (tokens, records["length"]), (trained, records["trained"])):
+            total += np.bincount(sources, amounts, len(stores)).astype(np.int64)
+        packs += len(np.unique(window.places)) if run.config.dataset.packing else len(sources)
+    return _Epoch(examples, tokens, trained, packs)
 
 
 def _histogram(stores: list[Store]) -> list[dict[str, int]]:
-    longest = max(len(store.lengths.histogram) for store in stores) - 1
+    histograms = [store.lengths.histogram for store in stores]
+    longest = max(map(len, histograms)) - 1
     width = -(-longest // _HISTOGRAM_BINS)
     return [
         {
-            "from": low,
-            "to": low + width - 1,
-            "sequences": sum(int(s.lengths.histogram[low : low + width].sum()) for s in stores),
+            "from": shortest,
+            "to": shortest + width - 1,
+            "sequences": sum(int(histogram[shortest : shortest + width].sum()) for histogram in histograms),
         }
-        for low in range(1, longest + 1, width)
+        for shortest in range(1, longest + 1, width)
     ]
 
 
-def _sources(
-    feed: Feed, stores: list[Store], sequences: np.ndarray, tokens: np.ndarray, trained: np.ndarray
-) -> list[dict[str, Any]]:
-    weighed = trained if isinstance(feed.config.dataset, FinetuningConfig) else tokens
-    weights = [source.keys.weight or 0 for source in feed.config.sources]
+def _sources(run: Run, stores: list[Store], epoch: _Epoch) -> list[Report]:
+    weighed = epoch.trained if isinstance(run.config.dataset, FinetuningConfig) else epoch.tokens
+    weights = [source.keys.weight or 0 for source in run.config.sources]
+    weights += [0] * (len(stores) - len(weights))  # Sources of the past have none.
     return [
         {
             "name": name,
-            "asked_share": weights[index] / sum(weights) if any(weights) else None,
-            "share": float(weighed[index] / weighed.sum()),
-            "repeats": float(sequences[index] / len(store)),
+            "asked_share": weights[source] / sum(weights) if any(weights) else None,
+            "share": float(weighed[source] / weighed.sum()),
+            "repeats": float(epoch.examples[source] / len(store)),
             "examples": store.counts["examples"],
             "tokens": {key: store.counts[key] for key in TOKEN_ENTRIES},
         }
-        for index, (name, store) in enumerate(zip(feed.source_names, stores, strict=False))
+        for source, (name, store) in enumerate(zip(run.dataset.names, stores, strict=True))
     ]
-
-
-def _first_steps(feed: Feed, epoch: int) -> Iterator[tuple[np.ndarray, np.ndarray, Position]]:
-    seen = 0
-    for window in feed.windows(epoch):
-        for step, (start, end) in enumerate(itertools.pairwise(window.bounds.tolist()), window.first_step):
-            if step >= _MOST_STEPS_EXAMINED or seen >= _MOST_SEQUENCES_EXAMINED:
-                return
-            seen += end - start
-            yield window.sequences[start:end], window.packs[start:end], Position(epoch, step)
-
-
-def _examine_steps(run: Run, sequences: int, fed: int) -> dict[str, Any]:
-    """What depends on the deal. In a long epoch, the first steps stand for all."""
-    feed, catalogue, limit = run.feed, run.feed.catalogue(), run.feed.config.dataset.max_seq_len
-    device_batch = max(1, feed.global_batch_size // run.data_ranks)
-    budget = min(run.microbatch_size or device_batch, device_batch) * limit
-    busy: list[tuple[float, float]] = []
-    real = computed = to_longest = 0
-    for numbers, packs, position in (step for step in _first_steps(feed, run.present_epoch) if len(step[0])):
-        lengths = catalogue.lengths(numbers)
-        by_rank = sequences_by_rank(feed.owners(numbers, packs, run.data_ranks, position), run.data_ranks)
-        real += int(lengths.sum())
-        parts = np.split(lengths, range(device_batch, len(lengths), device_batch))
-        to_longest += sum(len(part) * int(part.max()) for part in parts)
-        if isinstance(feed, PreparedFeed) and isinstance(feed.config.dataset, FinetuningConfig):
-            loads = [feed.load_of(numbers[own]) for own in by_rank]
-        else:
-            loads = [Load(lengths[own].tolist(), []) for own in by_rank]
-        count = max(load.microbatches_needed(budget, is_shared=True) for load in loads)
-        tokens = [load.computed_tokens(load.split(budget, count, is_shared=True)) for load in loads]
-        computed += sum(tokens)
-        # Sharing lightens a rank in proportion to the tokens that it saves.
-        work = [
-            cost(np.array(load.lengths)).sum() * own / max(sum(load.lengths), 1)
-            for load, own in zip(loads, tokens, strict=True)
-        ]
-        if not busy or len(np.unique(packs)) == feed.global_batch_size:
-            busy.append((sum(work) / len(work), max(work)))
-    mean, highest = np.sum(busy, axis=0) if busy else (1, 1)
-    padded = sequences * feed.config.padded_row_tokens
-    return {
-        "world_size": run.data_ranks * feed.config.dataset.replication,
-        "rank_balance": float(mean / highest),
-        "computed_tokens": round(fed * (to_longest if feed.config.is_padded else computed) / max(real, 1)),
-        "stock_padding": {
-            "default": max(0, padded - fed),
-            "pad_to_longest": round(fed * to_longest / max(real, 1)) - fed,
-        },
-    }
-
-
-def _computed_if_grouped(run: Run, sequences: int, fed: int) -> int | None:
-    """With `group_by_prefix: true`, where that is not set and could be."""
-    config = run.feed.config
-    may_group = isinstance(run.feed, PreparedFeed) and config.shares_prefixes and not config.dataset.group_by_prefix
-    if not may_group or len(run.feed.catalogue()) > _MOST_SEQUENCES_GROUPED:
-        return None
-    grouped = dataclasses.replace(config, dataset=config.dataset.model_copy(update={"group_by_prefix": True}))
-    feed = PreparedFeed(grouped, run.feed.tokenizer, run.feed.global_batch_size)
-    return _examine_steps(dataclasses.replace(run, feed=feed), sequences, fed)["computed_tokens"]

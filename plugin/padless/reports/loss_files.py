@@ -29,16 +29,17 @@ def name_of(first_step: int) -> str:
 
 
 def first_step_of(name: str) -> int | None:
-    found = re.fullmatch(r"from-step-(\d+)\.parquet", name)
-    return int(found[1]) if found else None
+    """Return the first step in a file of this name, or None if that is no file of losses."""
+    match = re.fullmatch(r"from-step-(\d+)\.parquet", name)
+    return int(match[1]) if match else None
 
 
 def as_parquet(rows: np.ndarray, sources: Sequence[str], files: Sequence[Sequence[str]]) -> bytes:
-    """`files` has the names of each source's files."""
+    """Return the content of a file. `files` has the names of each source's files."""
     columns = {name: pa.array(np.ascontiguousarray(rows[name])) for name in ROW.names or ()}
     columns["source"] = pa.array(sources).take(columns["source"])
     numbers = bounds_of(list(map(len, files)))[rows["source"]] + rows["file"]
-    columns["file"] = pa.array([name for own in files for name in own]).take(numbers)
+    columns["file"] = pa.array([name for names in files for name in names]).take(numbers)
     return as_bytes(pa.table(columns, metadata={"padless_losses_version": str(_VERSION)}))
 
 
@@ -49,12 +50,14 @@ def as_bytes(table: pa.Table) -> bytes:
 
 
 def read_losses(run_folder: str, cache: Path, steps: range) -> Iterator[pa.Table]:
-    """Of these steps, a file at a time and in their order."""
+    """Yield the losses of these steps, a file at a time and in their order."""
     folder = f"{run_folder.rstrip('/')}/{FOLDER}"
     files = sorted((first, name) for name in names_in(folder) if (first := first_step_of(name)))
     if not files:
         raise PadlessError(f"{folder} holds no losses. Train with `callbacks.padless_monitor.keep_losses: true`.")
-    for name in (name for first, name in files if first < steps.stop):
+    for first, name in files:
+        if first >= steps.stop:
+            break
         table = read_file(f"{folder}/{name}", cache, steps)
         if len(table):
             yield table

@@ -3,81 +3,89 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from padless.reports.printing import show_lines
-from padless.reports.provenance import Entry, entries_of_step
+from padless.reports.printing import Report, show_lines
+from padless.reports.provenance import entries_of_step
 from padless.reports.run import Run
 from padless.util.errors import PadlessError, suggest, warn_once
 
 
 class Losses(NamedTuple):
-    highest: list[Entry]
+    """A survey of kept losses."""
+
+    highest: list[Report]
     by_source: dict[str, np.ndarray]  # A row for each step: its number, the sum of the losses, and of their weights.
 
 
-def survey(tables: Iterable[pa.Table], source: str | None, most_listed: int, *, has_pairs: bool) -> Losses:
-    """It holds one table at a time. A step's own loss is the mean over its trained tokens, or over its pairs."""
-    best: pa.Table | None = None
-    sums, names = defaultdict(list), set()
+def survey(tables: Iterable[pa.Table], source: str | None, most_listed: int, *, are_of_groups: bool) -> Losses:
+    """Go through the tables one at a time. A step's loss is the mean over its trained tokens, or over its groups."""
+    highest: pa.Table | None = None
+    sums, source_names = defaultdict(list), set()
     for table in tables:
-        steps, step = np.unique(table["step"].to_numpy(), return_inverse=True)
+        steps, step_of_row = np.unique(table["step"].to_numpy(), return_inverse=True)
         losses = table["loss"].to_numpy().astype(np.float64)
-        weights = np.ones(len(table)) if has_pairs else table["trained"].to_numpy()
+        weights = np.ones(len(table)) if are_of_groups else table["trained"].to_numpy()
         # A loss that is not finite ranks first, and is left out of its step's.
         weights = weights * np.isfinite(losses)
         weighted = np.where(weights > 0, losses, 0) * weights
-        step_losses = (np.bincount(step, weighted) / np.maximum(np.bincount(step, weights), 1))[step]
+        step_means = np.bincount(step_of_row, weighted) / np.maximum(np.bincount(step_of_row, weights), 1)
+
         sources = table["source"].combine_chunks().dictionary_encode()
         is_wanted = np.zeros(len(table), bool)
         for number, name in enumerate(sources.dictionary.to_pylist()):
-            names.add(name)
+            source_names.add(name)
             if source in (None, name):
-                is_wanted |= (own := sources.indices.to_numpy() == number)
-                totals = [np.bincount(step, each * own, len(steps)) for each in (weighted, weights)]
-                sums[name].append(np.column_stack([steps, *totals])[totals[1] > 0])
-        table = table.append_column("step_loss", pa.array(step_losses))
-        table = table.append_column("excess", pa.array(losses - step_losses)).filter(is_wanted)
-        best = pa.concat_tables([table] if best is None else [best, table])
-        best = best.take(np.argsort(-np.nan_to_num(best["excess"].to_numpy(), nan=np.inf), kind="stable")[:most_listed])
-    if best is None:
+                is_of_source = sources.indices.to_numpy() == number
+                is_wanted |= is_of_source
+                loss_sums = np.bincount(step_of_row, weighted * is_of_source, len(steps))
+                weight_sums = np.bincount(step_of_row, weights * is_of_source, len(steps))
+                sums[name].append(np.column_stack([steps, loss_sums, weight_sums])[weight_sums > 0])
+
+        table = table.append_column("step_loss", pa.array(step_means[step_of_row]))
+        table = table.append_column("excess", pa.array(losses - step_means[step_of_row])).filter(is_wanted)
+        candidates = table if highest is None else pa.concat_tables([highest, table])
+        excess = np.nan_to_num(candidates["excess"].to_numpy(), nan=np.inf)
+        highest = candidates.take(np.argsort(-excess, kind="stable")[:most_listed])
+    if highest is None:
         raise PadlessError("No loss was kept of those steps. Steps count from 1, and a skipped one has none.")
-    if source is not None and source not in names:
-        raise PadlessError(f"Those steps have no source `{source}`. {suggest(source, names)}")
-    return Losses(best.to_pylist(), {name: np.concatenate(parts) for name, parts in sums.items()})
+    if source is not None and source not in source_names:
+        raise PadlessError(f"Those steps have no source `{source}`. {suggest(source, source_names)}")
+    return Losses(highest.to_pylist(), {name: np.concatenate(parts) for name, parts in sums.items()})
 
 
-def with_text(run: Run, entries: Sequence[Entry]) -> list[Entry]:
-    """Each with its `text` and `parts`, as `show` gives them. A pair has those of both its answers."""
+def with_text(run: Run, entries: Sequence[Report]) -> list[Report]:
+    """Give each entry its `text` and `sequences`, as `show` has them. The loss of a group has all of its sequences."""
 
     @functools.lru_cache(1)
-    def shown(step: int) -> dict[tuple[Any, ...], list[Entry]]:
-        found = defaultdict[tuple[Any, ...], list[Entry]](list)
-        for each in entries_of_step(run, step) if run.is_as_trained else ():
-            found[each["source"], each["file"], each["row"], each["start"]].append(each)
-            found[each["row"], each["start"], each["trained"]].append(each)  # For a file that has moved.
-        return found
+    def sequences_by_origin(step: int) -> dict[tuple[object, ...], list[Report]]:
+        by_origin = defaultdict[tuple[object, ...], list[Report]](list)
+        for shown in entries_of_step(run, step) if run.is_as_trained else ():
+            by_origin[shown["source"], shown["file"], shown["row"], shown["start"]].append(shown)
+            by_origin[shown["row"], shown["start"], shown["trained"]].append(shown)  # For a file that has moved.
+        return by_origin
 
-    for entry in sorted(entries, key=lambda each: each["step"]):
-        own = shown(entry["step"])
-        same = own[entry["source"], entry["file"], entry["row"], entry["start"]][entry["branch"] :]
-        same = (same or own[entry["row"], entry["start"], entry["trained"]])[
-            : 2 if run.feed.config.dataset.keeps_groups_whole else 1
-        ]
-        same = same if sum(each["trained"] for each in same) == entry["trained"] else []
-        if not same:
+    sequences_per_loss = len(run.config.dataset.sequence_names) or 1
+    for entry in sorted(entries, key=lambda entry: entry["step"]):
+        by_origin = sequences_by_origin(entry["step"])
+        sequences = by_origin[entry["source"], entry["file"], entry["row"], entry["start"]][entry["branch"] :]
+        sequences = (sequences or by_origin[entry["row"], entry["start"], entry["trained"]])[:sequences_per_loss]
+        if sum(sequence["trained"] for sequence in sequences) != entry["trained"]:
+            sequences = []
+        if not sequences:
             warn_once("Some rows are listed without text, since the data is no longer what their steps were fed.")
-        entry["text"] = "\n".join(each["text"] for each in same) if same else None
-        entry["sequences"] = same
+        entry["text"] = "\n".join(sequence["text"] for sequence in sequences) if sequences else None
+        entry["sequences"] = sequences
     return list(entries)
 
 
-def loss_lines(entries: Sequence[Entry]) -> Iterator[str]:
+def loss_lines(entries: Sequence[Report]) -> Iterator[str]:
+    """Yield the text of `padless losses`."""
     for entry in entries:
-        where = f"{entry['source']}: {entry['file']}, row {entry['row']}".replace("\n", "\\n")
-        yield f"step {entry['step']}: loss {entry['loss']:.3f}, {entry['excess']:+.3f} on its step's. {where}"
+        origin = f"{entry['source']}: {entry['file']}, row {entry['row']}".replace("\n", "\\n")
+        yield f"step {entry['step']}: loss {entry['loss']:.3f}, {entry['excess']:+.3f} on its step's. {origin}"
         for sequence in entry["sequences"]:
             yield from list(show_lines([sequence]))[1:]

@@ -2,18 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from padless.reports.printing import Report
 from padless.util.errors import PadlessError
 from padless.util.extensions import require
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.container import BarContainer
 
 _MOST_POINTS = 400
 
 
 @contextlib.contextmanager
-def _figure(path: str, panels: int) -> Iterator[list[Any]]:
+def _figure(path: str, panels: int) -> Iterator[list["Axes"]]:
     require("matplotlib", "`--plot`", "plots")
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -27,14 +33,14 @@ def _figure(path: str, panels: int) -> Iterator[list[Any]]:
             raise PadlessError(f"Cannot save the plot as {path}: {error}") from None
 
 
-def _legend(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
+def _legend(axes: "Axes", handles: Sequence["Artist | BarContainer"], names: Sequence[str]) -> None:
     # matplotlib leaves out a label that begins with an underscore.
     legend = axes.legend(handles, ["-"] * len(names), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)
 
 
-def _mark_stages(axes: Any, stages: Sequence[Mapping[str, Any]]) -> None:
+def _mark_stages(axes: "Axes", stages: Sequence[Report]) -> None:
     left, right = axes.get_xlim()
     for number, stage in enumerate(stages[1:], 2):
         if left <= (edge := stage["first_step"] - 0.5) <= right:
@@ -42,13 +48,13 @@ def _mark_stages(axes: Any, stages: Sequence[Mapping[str, Any]]) -> None:
             axes.text(edge, 1, f" stage {number}", transform=axes.get_xaxis_transform(), va="bottom", fontsize=8)
 
 
-def plot_losses(by_source: Mapping[str, np.ndarray], stages: Sequence[Mapping[str, Any]], path: str) -> None:
-    """A long run is drawn as means over equal stretches of steps."""
-    steps = np.concatenate([each[:, 0] for each in by_source.values()])
+def plot_losses(by_source: Mapping[str, np.ndarray], stages: Sequence[Report], path: str) -> None:
+    """Draw each source's loss over the run. A long run is drawn as means over equal stretches of steps."""
+    steps = np.concatenate([sums[:, 0] for sums in by_source.values()])
     width = int(np.ptp(steps) // _MOST_POINTS + 1) if len(steps) else 1
     with _figure(path, 1) as (axes,):
         lines = []
-        for step, losses, weights in (each.T for each in by_source.values()):
+        for step, losses, weights in (sums.T for sums in by_source.values()):
             point = np.unique(step // width, return_inverse=True)[1]
             means = (
                 np.bincount(point, step) / np.bincount(point),
@@ -56,41 +62,49 @@ def plot_losses(by_source: Mapping[str, np.ndarray], stages: Sequence[Mapping[st
             )
             lines += axes.plot(*means, marker=".", markersize=3, linewidth=1)
         axes.set(xlabel="Step", ylabel="Loss" if width == 1 else f"Loss, over {width} steps")
-        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.locator_params("x", integer=True)
         _legend(axes, lines, list(by_source))
         _mark_stages(axes, stages)
 
 
-def plot_plan(plan: Mapping[str, Any], path: str) -> None:
+def plot_plan(plan: Report, path: str) -> None:
+    """Draw the lengths, what becomes of the tokens, and the mix over time."""
     if plan["examples"] is None:
         raise PadlessError("There is nothing to plot until `padless prepare` has read the data once.")
-    stages = [each for each in plan["stages"] if each["sources"]] or [
-        {"first_step": 1, "last_step": plan["steps"], "sources": plan["sources"]}
-    ]
+    whole_run = {"first_step": 1, "last_step": plan["steps"], "sources": plan["sources"]}
+    stages = [stage for stage in plan["stages"] if stage["sources"]] or [whole_run]
     with _figure(path, 3) as (lengths, fates, mix):
-        bins = plan["lengths"]
-        lengths.stairs([each["sequences"] for each in bins], [0, *(each["to"] for each in bins)], fill=True)
-        lengths.set(title="Lengths", xlabel="Tokens of a sequence", ylabel="Sequences")
+        _draw_lengths(lengths, plan["lengths"])
+        _draw_fates(fates, plan["sources"])
+        _draw_mix(mix, stages)
 
-        kinds, sources = ("trained", "context", "truncated", "dropped"), plan["sources"]
-        shares = np.array([[each["tokens"][kind] / each["tokens"]["read"] for each in sources] for kind in kinds]) * 100
-        colours, places = ("tab:blue", "lightsteelblue", "tab:orange", "tab:red"), range(len(sources))
-        lefts = shares.cumsum(0) - shares
-        bars = [
-            fates.barh(places, own, left=left, color=c) for own, left, c in zip(shares, lefts, colours, strict=True)
-        ]
-        fates.set_yticks(places, [each["name"] for each in sources])
-        fates.set(title="What becomes of the tokens", xlabel="% of those read", xlim=(0, 100))
-        _legend(fates, bars, kinds)
 
-        names = list(dict.fromkeys(source["name"] for stage in stages for source in stage["sources"]))
-        steps = [edge for stage in stages for edge in (stage["first_step"] - 0.5, stage["last_step"] + 0.5)]
-        heights = [
-            np.repeat([100 * sum(s["share"] for s in stage["sources"] if s["name"] == name) for stage in stages], 2)
-            for name in names
-        ]
-        areas = mix.stackplot(steps, heights)
-        mix.set(xlabel="Step", ylabel="% of the tokens", xlim=(steps[0], steps[-1]), ylim=(0, 100))
-        mix.set_title("The mix", pad=16)
-        _legend(mix, areas, names)
-        _mark_stages(mix, stages)
+def _draw_lengths(axes: "Axes", bins: Sequence[Report]) -> None:
+    edges = [0, *(length_bin["to"] for length_bin in bins)]
+    axes.stairs([length_bin["sequences"] for length_bin in bins], edges, fill=True)
+    axes.set(title="Lengths", xlabel="Tokens of a sequence", ylabel="Sequences")
+
+
+def _draw_fates(axes: "Axes", sources: Sequence[Report]) -> None:
+    colours = {"trained": "tab:blue", "context": "lightsteelblue", "truncated": "tab:orange", "dropped": "tab:red"}
+    rows, left, bars = range(len(sources)), np.zeros(len(sources)), []
+    for fate, colour in colours.items():
+        shares = np.array([100 * source["tokens"][fate] / source["tokens"]["read"] for source in sources])
+        bars.append(axes.barh(rows, shares, left=left, color=colour))
+        left = left + shares
+    axes.set_yticks(rows, [source["name"] for source in sources])
+    axes.set(title="What becomes of the tokens", xlabel="% of those read", xlim=(0, 100))
+    _legend(axes, bars, list(colours))
+
+
+def _draw_mix(axes: "Axes", stages: Sequence[Report]) -> None:
+    def percent(stage: Report, name: str) -> float:
+        return 100 * sum(source["share"] for source in stage["sources"] if source["name"] == name)
+
+    names = list(dict.fromkeys(source["name"] for stage in stages for source in stage["sources"]))
+    steps = [edge for stage in stages for edge in (stage["first_step"] - 0.5, stage["last_step"] + 0.5)]
+    areas = axes.stackplot(steps, [np.repeat([percent(stage, name) for stage in stages], 2) for name in names])
+    axes.set(xlabel="Step", ylabel="% of the tokens", xlim=(steps[0], steps[-1]), ylim=(0, 100))
+    axes.set_title("The mix", pad=16)
+    _legend(axes, areas, names)
+    _mark_stages(axes, stages)

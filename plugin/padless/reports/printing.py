@@ -1,20 +1,21 @@
 """Reports as plain text."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from padless.util.errors import counted
+from padless.util.json_value import JsonValue
 
+Report = dict[str, JsonValue]  # An answer, or an entry of one, as `--json` prints it.
 _BAR_WIDTH = 40
 
 
 def harmless(text: str) -> str:
-    """Text that a terminal shows, and does not obey."""
-    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+    """Escape what a terminal would obey, and not show."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
-def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
+def plan_lines(plan: Report) -> Iterator[str]:
     run = plan["run"]
     totals = "" if run["tokens"] is None else f": {counted(run['samples'], 'sequence')}, {run['tokens']:,} tokens"
     yield f"Steps       {plan['steps_per_epoch']:,} an epoch; {run['steps']:,} for {run['max_duration']}{totals}"
@@ -24,7 +25,7 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
         yield f"\nWarning: {warning}"
 
 
-def _epoch_lines(plan: dict[str, Any]) -> Iterator[str]:
+def _epoch_lines(plan: Report) -> Iterator[str]:
     tokens, padding = plan["tokens"], plan["stock_padding"]
     fed = tokens["trained"] + tokens["context"]
     sizes = (counted(plan[f"{noun}s"], noun) for noun in ("row", "example", "sequence"))
@@ -40,15 +41,15 @@ def _epoch_lines(plan: dict[str, Any]) -> Iterator[str]:
     for name, count in tokens.items():
         yield f"  {name:<10}{count:>16,}{count / tokens['read']:>8.1%}"
     yield "\nLengths"
-    most = max(each["sequences"] for each in plan["lengths"])
-    for each in plan["lengths"]:
-        bar = "#" * -(-_BAR_WIDTH * each["sequences"] // most)
-        yield f"  {each['from']:>6} - {each['to']:<6}{each['sequences']:>12,}  {bar}".rstrip()
+    most = max(length_bin["sequences"] for length_bin in plan["lengths"])
+    for length_bin in plan["lengths"]:
+        bar = "#" * -(-_BAR_WIDTH * length_bin["sequences"] // most)
+        yield f"  {length_bin['from']:>6} - {length_bin['to']:<6}{length_bin['sequences']:>12,}  {bar}".rstrip()
     if len(plan["sources"]) > 1:
         yield f"\n{'Sources':<26}{'asked':>8}{'real':>8}{'repeats':>9}"
-        for each in plan["sources"]:
-            asked = "-" if each["asked_share"] is None else f"{each['asked_share']:.1%}"
-            yield f"  {each['name']:<24}{asked:>8}{each['share']:>8.1%}{each['repeats']:>9.2f}"
+        for source in plan["sources"]:
+            asked = "-" if source["asked_share"] is None else f"{source['asked_share']:.1%}"
+            yield f"  {source['name']:<24}{asked:>8}{source['share']:>8.1%}{source['repeats']:>9.2f}"
     if plan["stages"][1:]:
         yield from _stage_lines(plan["stages"])
     if plan["skipped_steps"]:
@@ -64,20 +65,20 @@ def _epoch_lines(plan: dict[str, Any]) -> Iterator[str]:
             yield f"  and {more:,} more: --rows N lists N of them"
 
 
-def _stage_lines(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _stage_lines(stages: Sequence[Report]) -> Iterator[str]:
     yield f"\n{'Stages':<34}{'share':>8}{'repeats':>9}"
     repeats = defaultdict[str, float](float)
     for stage in stages:
         yield f"  steps {stage['first_step']:,} to {stage['last_step']:,}, a batch of {stage['global_batch_size']:,}"
-        for each in stage["sources"]:
-            repeats[each["name"]] += each["repeats"]
-            yield f"    {each['name']:<30}{each['share']:>8.1%}{each['repeats']:>9.2f}"
+        for source in stage["sources"]:
+            repeats[source["name"]] += source["repeats"]
+            yield f"    {source['name']:<30}{source['share']:>8.1%}{source['repeats']:>9.2f}"
     if repeats:
         yield "  the whole run"
         yield from (f"    {name:<38}{count:>9.2f}" for name, count in repeats.items())
 
 
-def _place(entry: dict[str, Any]) -> str:
+def _origin(entry: Report) -> str:
     extras = "".join(
         f", {key.replace('_', ' ')} {entry[key]}"
         for key in ("document_id", "file_offset", "pack", "answer")
@@ -86,23 +87,23 @@ def _place(entry: dict[str, Any]) -> str:
     return f"{entry['file']}, row {entry['row']}, tokens {entry['start']} to {entry['end']}{extras}"
 
 
-def show_lines(entries: Sequence[dict[str, Any]]) -> Iterator[str]:
-    """Each line says what it is in a margin, which no data can imitate."""
+def show_lines(entries: Sequence[Report]) -> Iterator[str]:
+    """Yield the text of `padless show`. Each line says what it is in a margin, which no data can imitate."""
     for entry in entries:
-        yield f"{_place(entry)}, {entry['trained']} trained".replace("\n", "\\n")
+        yield f"{_origin(entry)}, {entry['trained']} trained".replace("\n", "\\n")
         for part in entry["parts"]:
             margin = "  TRAINED > " if part["trained"] else "  context | "
             yield from (margin + line for line in part["text"].split("\n"))
         yield ""
 
 
-def find_lines(entries: Sequence[dict[str, Any]]) -> Iterator[str]:
-    yield from (f"step {entry['step']} (epoch {entry['epoch']}): {_place(entry)}" for entry in entries)
+def find_lines(entries: Sequence[Report]) -> Iterator[str]:
+    yield from (f"step {entry['step']} (epoch {entry['epoch']}): {_origin(entry)}" for entry in entries)
     if not entries:
         yield "No step of this run holds it."
 
 
-def score_lines(scores: dict[str, Any], indent: str = "") -> Iterator[str]:
+def score_lines(scores: Mapping[str, JsonValue], indent: str = "") -> Iterator[str]:
     for name, value in scores.items():
         if isinstance(value, dict):
             yield f"{indent}{name}"

@@ -5,172 +5,206 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from padless.batching.timeline import Position
+from padless.data.concat import ConcatDataset
+from padless.data.examples.tokenizer import Tokenizer
 from padless.data.sources.token_arrays import TokenArray
-from padless.feeds.feed import Feed, Item, Rows
+from padless.order.order import Picks
+from padless.reports.items import Item, read_items, scan_rows
+from padless.reports.printing import Report
 from padless.reports.run import Run
 from padless.util.errors import PadlessError, suggest, warn_once
-
-Entry = dict[str, Any]
+from padless.util.ranges import find_in_runs
 
 _DECODING_CONTEXT = 8
+_ROWS_DECODED_AT_ONCE = 256
 
 
-def show(run: Run, step: int) -> list[Entry]:
+class _Row(NamedTuple):
+    source: int
+    file: int
+    number: int
+
+
+def show(run: Run, step: int) -> list[Report]:
+    """Describe each sequence of a step, which counts from 1, and refuse a step that the run does not have."""
     if step < 1:
         raise PadlessError(f"There is no step {step}. Steps count from 1, as Composer prints them.")
     if step > (last := run.steps()):
         raise PadlessError(
             f"The run ends at step {last}. To look further, raise `max_duration`, as in max_duration={step}ba."
         )
-    if run.feed.timeline.position(step - 1) in run.feed.timeline.skipped:
+    if run.timeline.position(step - 1) in run.timeline.skipped:
         warn_once(f"Step {step} is in `skip_steps`, so it holds nothing.")
     return entries_of_step(run, step)
 
 
-def entries_of_step(run: Run, step: int) -> list[Entry]:
-    epoch, place = run.feed.timeline.position(step - 1)
-    items = [
-        item._replace(sequence=path) for item in run.feed.items(epoch, place) for path in item.sequence.sequences()
-    ]
-    entries = _entries(run.feed, [(step, epoch, item) for item in items])
-    for number, (entry, item) in enumerate(zip(entries, items, strict=True)):
-        if run.feed.config.dataset.keeps_groups_whole:
-            entry["answer"] = ("chosen", "rejected")[number % 2]
-        tokens, trained = item.sequence.tokens, item.sequence.trained()
-        edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)]
-        entry["text"] = _decode(run.feed, tokens)
-        entry["parts"] = [
-            {"trained": bool(trained[a]), "text": _decode(run.feed, tokens[a:b])} for a, b in itertools.pairwise(edges)
-        ]
+def entries_of_step(run: Run, step: int) -> list[Report]:
+    """Describe each sequence of a step, with its text and the parts of that which are trained."""
+    position, names, entries = run.timeline.position(step - 1), run.config.dataset.sequence_names, []
+    items = read_items(run.dataset, run.schedule.windows.picks(position))
+    for item in items:
+        for number, sequence in enumerate(item.example.sequences()):
+            entry = _entry(run, position, item._replace(example=sequence))
+            if names:
+                entry["answer"] = names[number]
+            tokens, trained = sequence.tokens, sequence.trained()
+            edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)]
+            entry["text"] = _decode(run.tokenizer, tokens)
+            entry["parts"] = [
+                {"trained": bool(trained[start]), "text": _decode(run.tokenizer, tokens[start:end])}
+                for start, end in itertools.pairwise(edges)
+            ]
+            entries.append(entry)
+    _add_document_ids(entries, items)
     return entries
 
 
-def _decode(feed: Feed, tokens: np.ndarray) -> str:
-    return feed.tokenizer.decode([tokens.tolist()])[0]
-
-
-def _entries(feed: Feed, hits: Sequence[tuple[int, int, Item]]) -> list[Entry]:
-    timeline = feed.timeline
-    entries: list[Entry] = [
-        {
-            "step": step,
-            "epoch": epoch,
-            "source": feed.source_names[item.source],
-            "file": item.input.name,
-            "row": item.row,
-            "start": item.start,
-            "end": item.start + len(item.sequence.tokens),
-            "trained": int(item.sequence.trained().sum()),
-            **(
-                {"pack": item.pack - timeline.first_place(timeline.position(step - 1)) + 1}
-                if feed.config.dataset.packing
-                else {}
-            ),
-            **({"file_offset": item.offset} if isinstance(item.input, TokenArray) else {}),
-        }
-        for step, epoch, item in hits
-    ]
-    for array in {item.input for _, _, item in hits if isinstance(item.input, TokenArray)}:
-        own = sorted((each for each in entries if each["file"] == array.name), key=lambda each: each["file_offset"])
-        offsets = [each["file_offset"] for each in own]
-        for start, end, name in array.document_ids():
-            for entry in own[bisect.bisect_left(offsets, start) : bisect.bisect_left(offsets, end)]:
-                entry["document_id"] = name
+def find_row(run: Run, file_name: str | None, row: int) -> list[Report]:
+    """List the steps that hold a row. If none does, say what became of it."""
+    files = _files_named(run.dataset, file_name)
+    entries = _find(run, [_Row(source, file, row) for source, file in files])
+    if not entries:
+        names = {run.dataset.inputs[source][file].name for source, file in files}
+        for note in itertools.chain.from_iterable(store.notes() for store in run.dataset.known_stores() or ()):
+            if note["row"] == row and note["file"] in names:
+                warn_once(f"Row {row} of {note['file']} was {note['fate']}: {note['reason'].rstrip('.')}.")
     return entries
 
 
-def find_row(run: Run, file: str | None, row: int) -> list[Entry]:
-    wanted = [Rows(source, each, row, row) for source, each in _inputs_named(run.feed, file)]
-    entries = _find(run, wanted)
-    for store in () if entries else run.feed.known_stores() or ():
-        names = {each.input.name for each in wanted}
-        for note in (note for note in store.notes() if note["row"] == row and note["file"] in names):
-            warn_once(f"Row {row} of {note['file']} was {note['fate']}: {note['reason'].rstrip('.')}.")
-    return entries
-
-
-def _inputs_named(feed: Feed, file: str | None) -> list[tuple[int, Any]]:
-    """By any path that leads to it, or by the end of its name if that is the end of no other."""
-    inputs = [(source, each) for source, own in enumerate(feed.inputs) for each in own]
-    real = os.path.realpath(os.path.expanduser(file or ""))
-    found = [(source, each) for source, each in inputs if file is None or os.path.realpath(each.name) == real]
-    found = found or [
-        (source, each) for source, each in inputs if each.name.endswith(f"/{file}") and not os.path.exists(real)
-    ]
-    names = sorted({each.name for _, each in found})
-    if len(names) > 1:
-        raise PadlessError(f"Name one file with --file, such as {names[0]} or {names[1]}.")
-    if not names:
-        raise PadlessError(f"This loader does not read {file}. {suggest(file, [each.name for _, each in inputs[:50]])}")
-    return found
-
-
-def find_document(run: Run, name: str) -> list[Entry]:
-    """By its id in the sidecar of a token array."""
-    wanted = []
-    for source, store in enumerate(run.feed.catalogue().stores if run.feed.known_stores() else ()):
+def find_document(run: Run, document_id: str) -> list[Report]:
+    """List the steps that hold a document, by its id in the sidecar of a token array."""
+    rows = []
+    for source, store in enumerate(run.dataset.known_stores() or ()):
         for file, array in enumerate(store.inputs):
-            for start, end, found in array.document_ids() if isinstance(array, TokenArray) else ():
-                if found == name:
-                    numbers = store.numbers_of(file, 1, 1 << 62)
-                    own = store.records[numbers.start : numbers.stop]
-                    rows = own["row"][bisect.bisect_left(own["offset"], start) : bisect.bisect_left(own["offset"], end)]
-                    wanted += [Rows(source, array, row, row) for row in set(rows.tolist())]
-    return _find(run, wanted)
+            if not isinstance(array, TokenArray):
+                continue
+            for start, end, name in array.document_ids():
+                if name == document_id:
+                    examples = store.numbers_of(file, 1, 1 << 62)
+                    records = store.records[examples.start : examples.stop]
+                    first, last = (bisect.bisect_left(records["offset"], offset) for offset in (start, end))
+                    rows += [_Row(source, file, row) for row in set(records["row"][first:last].tolist())]
+    return _find(run, rows)
 
 
-def find_text(run: Run, text: str, file: str | None = None) -> list[Entry]:
-    """In what the model is fed, so text that was truncated away is not found."""
+def find_text(run: Run, text: str, file_name: str | None = None) -> list[Report]:
+    """List the steps whose sequences have a text. Text that was truncated away is not found."""
     if not text:
         raise PadlessError("--text is empty. Give the words to look for.")
-    name = _inputs_named(run.feed, file)[0][1].name if file else None
-    holders = [item for item in _holders(run.feed, text) if name in (None, item.input.name)]
-    places = {(item.source, item.input.name, item.row, item.start) for item in holders}
-    rows = {
-        (item.source, item.input.name, item.row): Rows(item.source, item.input, item.row, item.row) for item in holders
+    inputs, wanted_name = run.dataset.inputs, None
+    if file_name:
+        source, file = _files_named(run.dataset, file_name)[0]
+        wanted_name = inputs[source][file].name
+    holders = [item for item in _items_with_text(run, text) if wanted_name in (None, item.input.name)]
+    rows = {_Row(item.source, inputs[item.source].index(item.input), item.row) for item in holders}
+    return _find(run, list(rows), {(item.row_key, item.start) for item in holders})
+
+
+def _find(run: Run, rows: Sequence[_Row], pieces: set[tuple[tuple[int, str, int], int]] | None = None) -> list[Report]:
+    """Describe each turn of these rows' examples, or of only some `pieces` of them, given by row and start."""
+    located = [run.dataset.locate(source, file, number, number) for source, file, number in rows]
+    indices, last_step = np.concatenate([np.empty(0, np.int64), *located]), run.steps()
+    entries, items = [], []
+    for epoch in range(run.timeline.position(max(last_step - 1, 0)).epoch + 1 if len(indices) else 0):
+        for position, item in _turns(run, indices, epoch):
+            is_in_run = run.timeline.steps_before(position) < last_step
+            if is_in_run and (pieces is None or (item.row_key, item.start) in pieces):
+                entries.append(_entry(run, position, item))
+                items.append(item)
+    _add_document_ids(entries, items)
+    return entries
+
+
+def _turns(run: Run, indices: np.ndarray, epoch: int) -> Iterator[tuple[Position, Item]]:
+    """Yield the examples at these indices whenever an epoch has them, each with its step."""
+    for window in run.schedule.windows.starting_at(Position(epoch, 0)):
+        hits = np.flatnonzero(np.isin(window.indices, indices))
+        steps = window.first_step + find_in_runs(window.bounds, hits)[0]
+        step_of_place = dict(zip(window.places[hits].tolist(), steps.tolist(), strict=True))
+        for item in read_items(run.dataset, Picks(window.indices[hits], window.places[hits])):
+            yield Position(epoch, step_of_place[item.place]), item
+
+
+def _entry(run: Run, position: Position, item: Item) -> Report:
+    entry = {
+        "step": run.timeline.steps_before(position) + 1,
+        "epoch": position.epoch,
+        "source": run.dataset.names[item.source],
+        "file": item.input.name,
+        "row": item.row,
+        "start": item.start,
+        "end": item.start + len(item.example.tokens),
+        "trained": int(item.example.trained().sum()),
     }
-    return _find(run, list(rows.values()), places)
+    if run.config.dataset.packing:
+        entry["pack"] = item.place - run.timeline.first_place(position) + 1
+    if isinstance(item.input, TokenArray):
+        entry["file_offset"] = item.offset
+    return entry
 
 
-def _holders(feed: Feed, text: str) -> Iterator[Item]:
-    items = itertools.chain.from_iterable(feed.scan())
-    rows = (list(own) for _, own in itertools.groupby(items, lambda item: (item.source, item.input.name, item.row)))
-    while batch := list(itertools.islice(rows, 256)):
-        tokens = [np.concatenate([item.sequence.tokens for item in pieces]) for pieces in batch]
-        for pieces, ids, whole in zip(
-            batch, tokens, feed.tokenizer.decode([each.tolist() for each in tokens]), strict=True
-        ):
-            if text in whole:
-                yield from _pieces_with(feed, text, whole, ids, pieces)
+def _add_document_ids(entries: list[Report], items: list[Item]) -> None:
+    for array in {item.input for item in items if isinstance(item.input, TokenArray)}:
+        in_array = [entry for entry in entries if entry["file"] == array.name]
+        in_array.sort(key=lambda entry: entry["file_offset"])
+        offsets = [entry["file_offset"] for entry in in_array]
+        for start, end, name in array.document_ids():
+            for entry in in_array[bisect.bisect_left(offsets, start) : bisect.bisect_left(offsets, end)]:
+                entry["document_id"] = name
 
 
-def _pieces_with(feed: Feed, text: str, whole: str, tokens: np.ndarray, pieces: list[Item]) -> Iterator[Item]:
-    """A row is searched as a whole, since the text may straddle two of its sequences."""
-    ends = np.cumsum([len(item.sequence.tokens) for item in pieces[:-1]], dtype=np.int64).tolist()
-    # A token's text may depend on those just before it, so each piece is measured behind a few of them.
-    edges = [(max(0, start - _DECODING_CONTEXT), start, end) for start, end in itertools.pairwise([0, *ends])]
-    sizes = (
-        len(_decode(feed, tokens[lead:end])) - len(_decode(feed, tokens[lead:start])) for lead, start, end in edges
-    )
-    characters, given = list(itertools.accumulate(sizes)), 0
-    for match in re.finditer(re.escape(text), whole):
-        first = max(given, bisect.bisect_right(characters, match.start()))
-        given = bisect.bisect_left(characters, match.end()) + 1
-        yield from pieces[first:given]
+def _files_named(dataset: ConcatDataset, name: str | None) -> list[tuple[int, int]]:
+    """Return the source and the number of one file, in each source that reads it.
+
+    It is named by any path that leads to it, or by the end of its name if that is the end of no other.
+    """
+    names = {
+        (source, file): given.name for source, inputs in enumerate(dataset.inputs) for file, given in enumerate(inputs)
+    }
+    real_path = os.path.realpath(os.path.expanduser(name or ""))
+    matches = [key for key, path in names.items() if name is None or os.path.realpath(path) == real_path]
+    if not matches and not os.path.exists(real_path):
+        matches = [key for key, path in names.items() if path.endswith(f"/{name}")]
+    distinct = sorted({names[key] for key in matches})
+    if len(distinct) > 1:
+        raise PadlessError(f"Name one file with --file, such as {distinct[0]} or {distinct[1]}.")
+    if not distinct:
+        raise PadlessError(f"This loader does not read {name}. {suggest(name, list(names.values())[:50])}")
+    return matches
 
 
-def _find(run: Run, wanted: Sequence[Rows], places: set[tuple[int, str, int, int]] | None = None) -> list[Entry]:
-    last, timeline = run.steps(), run.feed.timeline
-    hits = [
-        (step, epoch, item)
-        for epoch in range(timeline.position(max(last - 1, 0)).epoch + 1)
-        for place, item in run.feed.find(wanted, epoch)
-        if (step := timeline.steps_before(Position(epoch, place)) + 1) <= last
-        and (places is None or (item.source, item.input.name, item.row, item.start) in places)
-    ]
-    return _entries(run.feed, hits)
+def _decode(tokenizer: Tokenizer, tokens: np.ndarray) -> str:
+    return tokenizer.decode([tokens.tolist()])[0]
+
+
+def _items_with_text(run: Run, text: str) -> Iterator[Item]:
+    """A row is searched as a whole, since the text may straddle two of its examples."""
+    rows = scan_rows(run.dataset)
+    while chunk := list(itertools.islice(rows, _ROWS_DECODED_AT_ONCE)):
+        row_tokens = [np.concatenate([item.example.tokens for item in pieces]) for pieces in chunk]
+        row_texts = run.tokenizer.decode([tokens.tolist() for tokens in row_tokens])
+        for pieces, tokens, row_text in zip(chunk, row_tokens, row_texts, strict=True):
+            if text in row_text:
+                yield from _pieces_with_text(run.tokenizer, text, row_text, tokens, pieces)
+
+
+def _pieces_with_text(
+    tokenizer: Tokenizer, text: str, row_text: str, tokens: np.ndarray, pieces: list[Item]
+) -> Iterator[Item]:
+    def characters_in(start: int, end: int) -> int:
+        # A token's text may depend on those just before it, so a piece is measured behind a few of them.
+        lead = max(0, start - _DECODING_CONTEXT)
+        return len(_decode(tokenizer, tokens[lead:end])) - len(_decode(tokenizer, tokens[lead:start]))
+
+    token_ends = itertools.accumulate((len(item.example.tokens) for item in pieces[:-1]), initial=0)
+    character_ends = list(itertools.accumulate(itertools.starmap(characters_in, itertools.pairwise(token_ends))))
+    pieces_given = 0
+    for match in re.finditer(re.escape(text), row_text):
+        first = max(pieces_given, bisect.bisect_right(character_ends, match.start()))
+        pieces_given = bisect.bisect_left(character_ends, match.end()) + 1
+        yield from pieces[first:pieces_given]

@@ -109,7 +109,9 @@ def test_a_long_row_takes_a_small_multiple_of_its_size(smollm2):
 
 def test_find_text_decodes_a_long_document_only_a_few_times(tiny, monkeypatch):
     decoded, decode = [], provenance._decode
-    monkeypatch.setattr(provenance, "_decode", lambda feed, tokens: decoded.append(len(tokens)) or decode(feed, tokens))
+    monkeypatch.setattr(
+        provenance, "_decode", lambda tokenizer, tokens: decoded.append(len(tokens)) or decode(tokenizer, tokens)
+    )
     path = write_rows("a.jsonl", [{"text": words([7, 8, *[9] * 125] * 200)}])
     found = ask("find", save_yaml(run_config(tiny, {"path": path}, loader_name="padless_text")), "--text", "7 8")
     assert {each["start"] // 64 for each in found} == {(127 * n + own) // 64 for n in range(200) for own in (0, 1)}

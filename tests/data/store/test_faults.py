@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from helpers import closing_streams, loader, one_epoch, pairs, sequences, write_mds, write_rows
 from padless import PadlessError
 from padless.data.store import merge, prepare, reader
-from padless.feeds import stream_order
+from padless.order import streams as stream_order
 from padless.util import checked, disk
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from helpers import ask, closing_streams, loader, one_epoch, run_config, save_yaml, write_mds, write_rows
 from padless import PadlessError
-from padless.feeds import stream_order
+from padless.order import streams as stream_order
 
 
 @pytest.fixture(autouse=True)

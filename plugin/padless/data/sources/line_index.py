@@ -4,7 +4,7 @@ import bisect
 import codecs
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +17,7 @@ from padless.data.sources.lines import BLANK, parse_text
 from padless.data.sources.rows import MAX_ROW_BYTES, TOO_LARGE, Fields, Input, Row, attempt
 from padless.data.sources.slices import Sliced
 from padless.util.checked import CheckedArray, make_once
-from padless.util.disk import check_unchanged, digest, digest_files, map_array, stamp
+from padless.util.disk import check_unchanged, digest_files, map_array, stamp
 from padless.util.errors import BadRow, PadlessError
 from padless.util.ranges import bounds_of, find_in_runs
 
@@ -30,64 +30,68 @@ _LF, _CR = 10, 13
 
 
 class LineIndex:
-    """The rows of some files, numbered from 0 through them all."""
+    """The `RowReader` of some files of lines."""
 
     def __init__(self, inputs: Sequence[Input], cache: Path) -> None:
         self.inputs = list(inputs)
-        self._files = [_indexable(each.whole if isinstance(each, Sliced) else each) for each in inputs]
+        self._files = [_indexable(given.whole if isinstance(given, Sliced) else given) for given in inputs]
         self._stamps = [stamp(file.path.stat()) for file in self._files]
         digests = [digest_files(file.paths, cache) for file in self._files]
-        self.digest = digest([*digests, *([each.first, each.last] for each in inputs if isinstance(each, Sliced))])
-        self._indexes = [_make_index(*each, cache) for each in zip(self._files, digests, self._stamps, strict=True)]
-        self._lines = functools.lru_cache(_OPEN_INDEXES)(self._open_index)
-        self._taken = [
-            self._lines_between(file, each.first, each.last)
-            if isinstance(each, Sliced)
-            else range(len(self._lines(file)))
-            for file, each in enumerate(inputs)
+        slices = [[given.first, given.last] for given in inputs if isinstance(given, Sliced)]
+        self.content: list[object] = [*digests, *slices]
+        self._indexes = [
+            _make_index(file, content, before, cache)
+            for file, content, before in zip(self._files, digests, self._stamps, strict=True)
         ]
-        self._bounds = bounds_of(list(map(len, self._taken)))
+        self._lines = functools.lru_cache(_OPEN_INDEXES)(self._open_index)
+        self._taken = [self._lines_taken(file, given) for file, given in enumerate(inputs)]
+        self._bounds = bounds_of([len(lines) for lines in self._taken])
         if not len(self):
             raise PadlessError(f"{self.inputs[0].name} has no rows.")
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
-    def _open_index(self, file: int) -> CheckedArray:
-        return CheckedArray(self._indexes[file], _LINE, "Delete both to index the file again.")
+    def shard_content(self) -> dict[str, str]:
+        return {}  # `content` covers every byte.
 
-    def _lines_between(self, file: int, first_row: int, last_row: int) -> range:
-        lines = self._lines(file)
-        every, row_of = range(len(lines)), lambda line: int(lines[line]["row"])
-        return range(bisect.bisect_left(every, first_row, key=row_of), bisect.bisect_right(every, last_row, key=row_of))
-
-    def numbers_of(self, file: int, first_row: int, last_row: int) -> range:
+    def locate(self, file: int, first_row: int, last_row: int) -> range:
         wanted, taken = self._lines_between(file, first_row, last_row), self._taken[file]
         shift = int(self._bounds[file]) - taken.start
         return range(max(wanted.start, taken.start) + shift, min(wanted.stop, taken.stop) + shift)
 
-    def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        files, rows = find_in_runs(self._bounds, numbers)
+    def files_and_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        files, offsets = find_in_runs(self._bounds, indices)
+        rows = np.empty_like(offsets)
         for file in np.unique(files).tolist():
-            rows[files == file] = self._lines(file)[rows[files == file] + self._taken[file].start]["row"]
+            rows[files == file] = self._lines(file)[offsets[files == file] + self._taken[file].start]["row"]
         return files, rows
 
-    def fetch(self, numbers: np.ndarray) -> list[tuple[int, Row]]:
-        files, places = find_in_runs(self._bounds, numbers)
-        found = {file: iter(self._read(file, places[files == file])) for file in set(files.tolist())}
-        return [(file, next(found[file])) for file in files.tolist()]
+    def fetch(self, indices: np.ndarray) -> list[tuple[int, Row]]:
+        files, offsets = find_in_runs(self._bounds, indices)
+        rows = {file: iter(self._read(file, offsets[files == file])) for file in set(files.tolist())}
+        return [(file, next(rows[file])) for file in files.tolist()]
 
-    def content_of(self, source: int) -> dict[str, str]:
-        return {}  # `digest` covers it.
+    def _open_index(self, file: int) -> CheckedArray:
+        return CheckedArray(self._indexes[file], _LINE, "Delete both to index the file again.")
 
-    def use_cache(self, folder: Path, limit: int | str | None, role: str) -> None:
-        """Local files need none."""
+    def _lines_taken(self, file: int, given: Input) -> range:
+        if isinstance(given, Sliced):
+            return self._lines_between(file, given.first, given.last)
+        return range(len(self._lines(file)))
 
-    def expect(self, upcoming: Callable[[], np.ndarray]) -> None:
-        """Local files need no notice."""
+    def _lines_between(self, file: int, first_row: int, last_row: int) -> range:
+        """Return the entries of a file's index that hold these rows. Blank lines have none."""
+        lines = self._lines(file)
 
-    def _read(self, index: int, places: np.ndarray) -> list[Row]:
-        file, lines = self._files[index], self._lines(index)[places + self._taken[index].start]
+        def row_of(line: int) -> int:
+            return int(lines[line]["row"])
+
+        first = bisect.bisect_left(range(len(lines)), first_row, key=row_of)
+        return range(first, bisect.bisect_right(range(len(lines)), last_row, key=row_of))
+
+    def _read(self, index: int, offsets: np.ndarray) -> list[Row]:
+        file, lines = self._files[index], self._lines(index)[offsets + self._taken[index].start]
         try:
             with file.path.open("rb", buffering=0) as stream:
                 return [(row, _parse(file, stream, start, end)) for start, end, row in lines.tolist()]
@@ -122,21 +126,21 @@ def _make_index(file: DataFile, content: str, before: tuple[int, int], cache: Pa
     path = cache / "lines" / f"{content}.v{_VERSION}"
 
     def write(output: BinaryIO) -> None:
-        output.writelines(each.data for each in _scan(file))
+        output.writelines(lines.data for lines in _scan(file))
         check_unchanged(file.path, before)  # The index of other content must not be saved under this name.
 
     return make_once(path, cache, write)
 
 
 def _scan(file: DataFile) -> Iterator[np.ndarray]:
-    """The lines that are not blank, as the prepared reader counts them: LF, CRLF and CR each end one."""
+    """Yield the lines that are not blank, as the prepared reader counts them: LF, CRLF and CR each end one."""
     data = map_array(file.path, np.uint8)
     start, row = len(codecs.BOM_UTF8) if data[:3].tobytes() == codecs.BOM_UTF8 else 0, 1
     with tqdm(desc="Indexing", total=len(data), unit="B", unit_scale=True, delay=1) as bar:
         for first in range(0, len(data), _BLOCK):
             controls = np.flatnonzero(data[first : first + _BLOCK] <= _CR) + first
-            found, following = data[controls], data[np.minimum(controls + 1, len(data) - 1)]
-            breaks = controls[(found == _LF) | ((found == _CR) & (following != _LF))]
+            characters, following = data[controls], data[np.minimum(controls + 1, len(data) - 1)]
+            breaks = controls[(characters == _LF) | ((characters == _CR) & (following != _LF))]
             if first + _BLOCK >= len(data) and data[-1] not in (_LF, _CR):
                 breaks = np.append(breaks, len(data))
             if len(breaks):

@@ -9,14 +9,15 @@ from composer.utils import dist
 from padless.batching.collators import filler
 from padless.batching.counters import count_samples, token_counter
 from padless.batching.flat import Batch, is_flat
-from padless.batching.loader import BatchLoader, RankBatches
+from padless.batching.loader import BatchLoader
+from padless.batching.rank_batches import RankBatches
 from padless.batching.ranks import count_data_ranks
 from padless.batching.state import Wording
 from padless.batching.timeline import Position
 from padless.config.dataset import FinetuningConfig, PreferenceConfig, TextConfig
 from padless.config.loader import LoaderConfig, parse_loader
 from padless.integrations.composer import guards
-from padless.integrations.composer.cursor import Cursor
+from padless.integrations.composer.clock_sampler import ClockSampler
 from padless.integrations.composer.internals import CallingTrainer
 from padless.integrations.composer.models import FlatRowModel
 from padless.util.errors import PadlessError, warn_once
@@ -61,31 +62,31 @@ class _SavedBatches(RankBatches):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.cursor = Cursor(self)
+        self.sampler = ClockSampler(self)
 
     def state_dict(self, num_samples: int | None = None, from_beginning: bool = True) -> dict[str, Any]:
-        return self.save_state(self.cursor.position(num_samples))
+        return self.save_state(self.sampler.position(num_samples))
 
     def load_state_dict(self, state: Any) -> None:
-        self.cursor.seek(self.load_state(state, Wording("global_train_batch_size", HOW_TO_START_AFRESH)))
+        self.sampler.seek(self.load_state(state, Wording("global_train_batch_size", HOW_TO_START_AFRESH)))
 
 
 class Loader(BatchLoader):
-    sampler: Cursor
+    sampler: ClockSampler
 
     def __init__(self, batches: _SavedBatches, device_batch_size: int) -> None:
-        super().__init__(batches, batches.cursor)
+        super().__init__(batches, batches.sampler)
         self._trainer: CallingTrainer | None = None
         # `auto` microbatching starts from this, which torch allows to be set only if it does the batching.
         object.__setattr__(self, "batch_size", device_batch_size)
 
     def __len__(self) -> int:
         """All the steps of the current epoch."""
-        self.sampler.run_length.notice_subset()
+        self.sampler.run_length.note_subset()
         return self.dataset.steps_in(self.sampler.position(None).epoch)
 
     def __iter__(self) -> Iterator[Batch]:
-        trainer, config = CallingTrainer.find(), self.dataset.feed.config
+        trainer, config = CallingTrainer.find(), self.dataset.config
         if trainer is None:
             return self._read_and_count()
         self._trainer, state = trainer, trainer.state
@@ -95,7 +96,7 @@ class Loader(BatchLoader):
             others = [state.train_dataloader, *(each.dataloader.dataloader for each in state.evaluators or ())]
             loaders = [each.dataset for each in (*others, self) if isinstance(each, Loader)]
             trainer.model.prepare_objective(
-                [each for each in dict.fromkeys(loaders) if each.feed.config.dataset.keeps_groups_whole], state
+                [each for each in dict.fromkeys(loaders) if each.keeps_groups_whole], state
             )
         if is_flat(filler(self.dataset.collator)):
             guards.check_model_reads_flat_rows(trainer)
@@ -109,13 +110,13 @@ class Loader(BatchLoader):
         if state.dataloader is not self:  # The user's own iterable stands between, and Composer seeks in that.
             return self._read_and_count()
         trainer.leave_seeking_to_the_loader()
-        self.dataset.feed.course.require_duration()
+        self.dataset.schedule.require_duration()
         first = self.sampler.position(None)
         return self.read(first, self.dataset.steps_in(first.epoch))
 
     def _read_and_count(self) -> Iterator[Batch]:
         first = self.sampler.opens_at
-        if self.dataset.feed.course.lacks_duration:
+        if self.dataset.schedule.lacks_duration:
             warn_once("A stage at a fraction of the run begins only where a `Trainer` reads the loader itself.")
         self.sampler.count(first)
         for step, batch in enumerate(self.read(first, self.dataset.steps_in(first.epoch)), first.step + 1):

@@ -69,7 +69,7 @@ class GenerationEval(Callback):
         """Return the keys of the training data, from which a set takes what shapes a prompt."""
         if not isinstance(state.train_dataloader, Loader):
             return {}
-        return state.train_dataloader.dataset.feed.config.dataset.given_values()
+        return state.train_dataloader.dataset.config.dataset.given_values()
 
     def _read_sets(self, state: State) -> Evaluation:
         if self._evaluation is None:

@@ -8,7 +8,7 @@ import torch
 
 from padless.batching.distributed import gather_objects, rank_and_world_size
 from padless.batching.metadata import BatchMetadata
-from padless.feeds.feed import Feed
+from padless.batching.rank_batches import RankBatches
 from padless.integrations.composer.object_stores import Destination
 from padless.reports import loss_files
 from padless.util.errors import warn_once
@@ -18,10 +18,17 @@ _NO_ROWS = np.empty(0, loss_files.ROW)
 
 
 class KeptLosses:
-    """What waits is saved before each checkpoint is, and a resume removes the steps after its own."""
+    """Collects each step's losses on rank 0.
 
-    def __init__(self, feed: Feed, destination: Destination, steps_done: int) -> None:
-        self._feed, self._destination = feed, destination
+    What waits is saved before each checkpoint is, and a resume removes the steps after its own.
+    """
+
+    def __init__(self, batches: RankBatches, destination: Destination, steps_done: int) -> None:
+        self._dataset, self._cache, self._destination = (
+            batches.schedule.dataset,
+            batches.config.dataset.cache,
+            destination,
+        )
         self._waiting: list[np.ndarray] = []
         self._saved_at = time.monotonic()
         if rank_and_world_size()[0] == 0:
@@ -38,9 +45,7 @@ class KeptLosses:
                 warn_once(f"The losses that were kept of steps after {step} are removed, as those are trained again.")
                 continue
             # It may run past a checkpoint of another start.
-            table = loss_files.read_file(
-                f"{destination.folder.rstrip('/')}/{folder}/{name}", self._feed.config.dataset.cache
-            )
+            table = loss_files.read_file(f"{destination.folder.rstrip('/')}/{folder}/{name}", self._cache)
             if len(earlier := table.filter(table["step"].to_numpy() <= step)) < len(table):
                 destination.save(f"{folder}/{name}", loss_files.as_bytes(earlier))
             if len(table):
@@ -49,7 +54,7 @@ class KeptLosses:
     def add(
         self, step: int, metadata: BatchMetadata, microbatches: Sequence[tuple[BatchMetadata, torch.Tensor]]
     ) -> None:
-        """All ranks call this once the step is done. A loss is a sequence's sum, or that of a pair."""
+        """Keep a step's losses: each sequence's sum, or each whole group's loss. All ranks call this together."""
         has_rows = microbatches and not metadata.is_replica
         rows = np.concatenate(gather_objects(_rows(step, metadata, microbatches) if has_rows else _NO_ROWS))
         if rank_and_world_size()[0] == 0 and len(rows):
@@ -59,30 +64,30 @@ class KeptLosses:
                 self.save()
 
     def save(self) -> None:
-        """It needs no other rank."""
+        """Write what waits to a file. This needs no other rank."""
         if self._waiting:
             name = loss_files.name_of(int(self._waiting[0]["step"][0]))
             self._destination.save(f"{loss_files.FOLDER}/{name}", self._as_parquet(self._waiting))
         self._waiting, self._saved_at = [], time.monotonic()
 
     def _as_parquet(self, steps: list[np.ndarray]) -> bytes:
-        files = [[each.name for each in inputs] for inputs in self._feed.inputs]
-        return loss_files.as_parquet(np.concatenate([_NO_ROWS, *steps]), self._feed.source_names, files)
+        files = [[file.name for file in inputs] for inputs in self._dataset.inputs]
+        return loss_files.as_parquet(np.concatenate([_NO_ROWS, *steps]), self._dataset.names, files)
 
 
 def _rows(step: int, metadata: BatchMetadata, microbatches: Sequence[tuple[BatchMetadata, torch.Tensor]]) -> np.ndarray:
     assert metadata.origins is not None
     rows: np.ndarray = np.zeros(len(metadata.lengths), loss_files.ROW)
-    example = metadata.groups
+    groups, is_first = metadata.groups, np.array(metadata.is_first)
     for name in ("file", "row", "start"):
-        rows[name] = metadata.origins[name][example]
+        rows[name] = metadata.origins[name][groups]
     rows["step"], rows["source"], rows["trained"] = step, metadata.sources, metadata.targets
-    rows["branch"] = np.arange(len(rows)) - np.searchsorted(example, example)
-    indices = np.concatenate([part.indices or range(len(rows)) for part, _ in microbatches])
-    losses = torch.cat([each.float() for _, each in microbatches]).cpu().numpy()
-    if metadata.keeps_groups_whole:
-        rows["loss"][indices[::2]] = losses
-        rows["trained"][::2] += rows["trained"][1::2]
-        return rows[::2]
-    rows["loss"][indices] = losses / np.maximum(rows["trained"][indices], 1)
+    rows["branch"] = np.arange(len(rows)) - np.flatnonzero(is_first)[groups]
+    sequences = np.concatenate([part.indices or np.arange(len(rows)) for part, _ in microbatches])
+    losses = torch.cat([part_losses.float() for _, part_losses in microbatches]).cpu().numpy()
+    if metadata.keeps_groups_whole:  # A group has one row, which is that of its first sequence.
+        rows["loss"][sequences[is_first[sequences]]] = losses
+        rows["trained"][is_first] = np.bincount(groups, metadata.targets)
+        return rows[is_first]
+    rows["loss"][sequences] = losses / np.maximum(rows["trained"][sequences], 1)
     return rows[rows["trained"] > 0]

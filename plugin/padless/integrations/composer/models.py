@@ -16,7 +16,7 @@ from typing_extensions import Unpack
 from padless.batching.fed_model import note_model
 from padless.batching.flat import BOUNDS, Batch, is_flat
 from padless.batching.layout import LayoutOptions
-from padless.batching.loader import RankBatches
+from padless.batching.rank_batches import RankBatches
 from padless.integrations.composer.internals import AnyConfigModel, add_to_metric
 from padless.model.backbone import Backbone
 from padless.model.flops import Flops

@@ -16,17 +16,17 @@ from composer.utils import dist
 
 from padless.batching.counters import count_with_padding
 from padless.batching.metadata import METADATA, BatchMetadata
+from padless.batching.rank_batches import RankBatches
 from padless.batching.ranks import cost
+from padless.batching.state import HISTORY, fingerprint_at
 from padless.cli.run_config import LOADERS
 from padless.config.keys import plain
 from padless.data.examples.encoded import TOKEN_ENTRIES
-from padless.feeds.course import HISTORY
-from padless.feeds.feed import Feed
 from padless.integrations.composer.data_spec import Loader
 from padless.integrations.composer.kept_losses import KeptLosses
 from padless.integrations.composer.object_stores import Destination
 from padless.model.sequence_losses import sequence_losses
-from padless.order.shuffle import ORDER_VERSION
+from padless.order.order import ORDER_VERSION
 from padless.util.errors import PadlessError
 
 __all__ = ["Monitor"]
@@ -47,8 +47,9 @@ class Monitor(Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         if not isinstance(state.train_dataloader, Loader):
             raise PadlessError(f"`padless_monitor` needs a `train_loader` named {' or '.join(LOADERS)}.")
-        self._feed: Feed = state.train_dataloader.dataset.feed
-        if stores := self._feed.known_stores():
+        self._batches: RankBatches = state.train_dataloader.dataset
+        self._source_names = self._batches.schedule.dataset.names
+        if stores := self._batches.schedule.dataset.known_stores():
             entries = (*TOKEN_ENTRIES, "rows", "examples", "truncated_rows", "dropped_rows", "skipped_rows")
             logger.log_metrics({f"padless/ledger/{key}": sum(store.counts[key] for store in stores) for key in entries})
         savers = [each for each in state.callbacks if isinstance(each, CheckpointSaver) and not each.remote_uploader]
@@ -58,13 +59,13 @@ class Monitor(Callback):
         if self._keeps_losses:
             if self._destination is None:
                 raise PadlessError("`keep_losses` needs a `save_folder`: the run's, or the monitor's own.")
-            self._kept = KeptLosses(self._feed, self._destination, state.timestamp.batch.value)
+            self._kept = KeptLosses(self._batches, self._destination, state.timestamp.batch.value)
 
     def _save_order(self, state: State, destination: Destination) -> None:
         """A run keeps to one file through all its changes. Another run in the same folder overwrites nothing."""
         position = state.train_dataloader.sampler.position(None)
-        fingerprint = self._feed.fingerprint(position)
-        fingerprint[HISTORY]["skipped"] = self._feed.course.whole.skipped  # An override may have named them.
+        fingerprint = fingerprint_at(self._batches.schedule, position)
+        fingerprint[HISTORY]["skipped"] = self._batches.schedule.skipped_steps  # An override may have named them.
         order = {"order_version": ORDER_VERSION, **position._asdict(), "started": time.time()}
         variables = {"padless": {**order, "folder": destination.folder, "fingerprint": fingerprint}}
         config = _escaped(plain({**self._run_config(state), "variables": variables}))
@@ -87,10 +88,10 @@ class Monitor(Callback):
 
     def _run_config(self, state: State) -> dict[str, Any]:
         """As much of a training YAML as the command line needs."""
-        config, length = self._feed.config, state.train_dataloader.sampler.run_length
+        config, length = self._batches.config, state.train_dataloader.sampler.run_length
         return {
-            "tokenizer": {"name": self._feed.tokenizer.original.name_or_path},
-            "global_train_batch_size": self._feed.global_batch_size * config.dataset.replication,
+            "tokenizer": {"name": self._batches.tokenizer.name_or_path},
+            "global_train_batch_size": self._batches.schedule.batch_size * config.dataset.replication,
             "max_duration": str(length.max_duration or state.max_duration),
             "train_subset_num_batches": length.subset or -1,
             "train_loader": {
@@ -117,8 +118,8 @@ class Monitor(Callback):
             return
         fed = count_with_padding(batch)
         self._computed += outputs.get("computed_tokens", fed) if isinstance(outputs, Mapping) else fed
-        if self._kept or len(self._feed.source_names) > 1:
-            is_causal = self._feed.config.collator.is_causal
+        if self._kept or len(self._source_names) > 1:
+            is_causal = self._batches.config.collator.is_causal
             losses = (
                 outputs["pair_losses"]
                 if metadata.keeps_groups_whole
@@ -132,7 +133,7 @@ class Monitor(Callback):
                 )
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        config, names = self._feed.config, self._feed.source_names
+        config, names = self._batches.config, self._source_names
         if self._kept:
             self._kept.add(state.timestamp.batch.value, self._metadata, self._losses)
         by_rank = _from_every_rank(state, self._own_counts(), config.dataset.replication)
@@ -158,7 +159,7 @@ class Monitor(Callback):
         logger.log_metrics({f"padless/{key}": value for key, value in metrics.items()})
 
     def _own_counts(self) -> dict[str, float]:
-        metadata, names = self._metadata, self._feed.source_names
+        metadata, names = self._metadata, self._source_names
         # Sharing lightens a rank in proportion to the tokens that it saves.
         work = cost(np.array(metadata.lengths)).sum() * self._computed / max(sum(metadata.lengths), 1)
         counts = {"work": work, "sequences": len(metadata.lengths), "computed": self._computed}

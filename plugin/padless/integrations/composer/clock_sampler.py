@@ -1,22 +1,23 @@
 """Where Composer's loader is in its data."""
 
-from padless.batching.loader import Positions, RankBatches
+from padless.batching.loader import StepSampler
+from padless.batching.rank_batches import RankBatches
 from padless.batching.timeline import Position
 from padless.integrations.composer.internals import CallingTrainer
 from padless.integrations.composer.run_length import RunLength
 from padless.util.errors import warn_once
 
 
-class Cursor(Positions):
-    """Under a trainer, the position is its clock's. Read in any other way, the loader keeps count itself.
+class ClockSampler(StepSampler):
+    """Knows the loader's position: that of the trainer's clock or, if it is read in any other way, its own count.
 
     Neither moves the other, so a look at a batch never changes what is trained.
     """
 
     def __init__(self, batches: RankBatches) -> None:
         super().__init__(batches)
-        self._is_evaluation, self._batches = batches.feed.config.keys.evaluation, batches
-        self.run_length = RunLength(batches.feed.course)
+        self._is_evaluation, self._batches = batches.config.keys.evaluation, batches
+        self.run_length = RunLength(batches.schedule)
         self.opens_at = self._counted = Position()  # Without a trainer: where reading begins, and how far it has come.
         self._loaded: Position | None = None  # Until a trainer has begun from it.
         self._trainer: CallingTrainer | None = None
@@ -29,17 +30,18 @@ class Cursor(Positions):
             self.opens_at = self._counted = Position(epoch, 0)
         trainer = CallingTrainer.opening_an_epoch()
         if trainer and getattr(trainer.state.dataloader, "sampler", None) is self:
-            position, course = self._follow(trainer), self._batches.feed.course
-            if position < course.resumed_at:  # The clock was reset, so the run's history is no longer its own.
-                course.start_afresh()
+            position, schedule = self._follow(trainer), self._batches.schedule
+            if position < schedule.resumed_at:  # The clock was reset, so the run's history is no longer its own.
+                schedule.start_afresh()
             self.run_length.follow(trainer.state, position)
 
     def seek(self, position: Position) -> None:
+        """Go on from the position of a state that was loaded."""
         self.opens_at = self._counted = self._loaded = position
         self._trainer = None
 
     def count(self, following: Position) -> None:
-        """Without a trainer, all before this step has been read."""
+        """Note that all before this step has been read, without a trainer."""
         if not self._is_evaluation:
             self._counted = following
             if following.step >= self._batches.steps_in(following.epoch):
@@ -64,6 +66,7 @@ class Cursor(Positions):
         return self.position(None)
 
     def position(self, samples_in_epoch: int | None) -> Position:
+        """Return the next step. Composer passes 0 samples when it saves between two epochs."""
         if self._trainer is not None and self._trainer.is_alive:
             epoch, step = _clock(self._trainer)
             return Position(epoch, step + (self._lead.step if epoch == self._lead.epoch else 0))

@@ -1,0 +1,66 @@
+"""The settings that decide a run's order, under the names that checkpoints and messages use."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from padless.config.loader import LoaderConfig
+from padless.data.concat import ConcatDataset
+from padless.data.sources.mds import is_same_content
+from padless.order.changes import change
+from padless.order.order import Order
+from padless.util.disk import digest
+from padless.util.json_value import JsonValue
+
+Settings = dict[str, JsonValue]
+BATCH_SIZE, WAY_OF_READING, DATA, SHARDS = "global batch size", "way of reading", "data", "content of the shards"
+_CHECKSUMS = (DATA, "tokenizer", "templates and options", "shuffle of the installed numpy and Streaming")
+_NAMES_IN_MESSAGES = {"mix": "rows of each stream in an epoch"}
+
+
+def settings_of(
+    config: LoaderConfig, vocabulary_digest: str, dataset: ConcatDataset, order: Order, batch_size: int
+) -> Settings:
+    """Join the loader's own settings with the fingerprints of its datasets and its order."""
+    keys, fingerprints = config.dataset, [source.fingerprint() for source in dataset.sources]
+    settings: Settings = {
+        "tokenizer": vocabulary_digest,
+        BATCH_SIZE: batch_size,
+        "seed": config.seed if keys.shuffle else None,
+        "shuffle": keys.shuffle,
+        "packing": keys.packing,
+        "max_seq_len": keys.max_seq_len,
+        "drop_last": config.drop_last,
+        WAY_OF_READING: fingerprints[0].way_of_reading,
+        DATA: digest([part for fingerprint in fingerprints for part in fingerprint.content]),
+    }
+    for fingerprint in fingerprints:
+        settings.update(fingerprint.settings or {})
+    settings.update(order.fingerprint())
+    if any(fingerprint.shards for fingerprint in fingerprints):
+        settings[SHARDS] = [fingerprint.shards for fingerprint in fingerprints]
+    return settings
+
+
+def setting_changes(saved: Mapping[str, JsonValue], present: Settings, ignored: Sequence[str]) -> list[str]:
+    """List the settings that both have, with other values."""
+
+    def shown(name: str, value: JsonValue) -> str:
+        if name in _CHECKSUMS:
+            return f"of checksum {value[:8]}"
+        return value if isinstance(value, str) else json.dumps(value)
+
+    return [
+        change(_NAMES_IN_MESSAGES.get(name, name), shown(name, was), shown(name, present[name]))
+        for name, was in saved.items()
+        if name in present and name not in (SHARDS, *ignored) and present[name] != was
+    ]
+
+
+def shard_changes(saved: Mapping[str, JsonValue], present: Settings, dataset: ConcatDataset) -> list[str]:
+    """List the streams whose shards hold other data, though their index is the same."""
+    changes = []
+    for inputs, was, now in zip(dataset.inputs, saved.get(SHARDS, ()), present.get(SHARDS, ()), strict=False):
+        if not is_same_content(was, now):
+            checksums = [f"of checksum {digest(content)[:8]}" for content in (was, now)]
+            changes.append(change(f"data of {inputs[0].name}", *checksums))
+    return changes

@@ -1,0 +1,88 @@
+"""Choosing the dataset and the order that a loader's keys ask for."""
+
+from typing import TYPE_CHECKING
+
+from padless.batching.schedule import Schedule
+from padless.config.loader import LoaderConfig
+from padless.data.concat import ConcatDataset
+from padless.data.dataset import Dataset
+from padless.data.examples.kinds import encoder_for
+from padless.data.examples.tokenizer import Tokenizer
+from padless.data.lazy import LazyDataset
+from padless.data.prepared import PreparedDataset
+from padless.data.sources.line_index import LineIndex
+from padless.data.sources.locate import locate
+from padless.data.sources.streams import StreamRows
+from padless.data.sources.token_arrays import TokenArray
+from padless.data.store.prepare import Preparation
+from padless.data.streamed import Streams
+from padless.data.unread_keys import warn_of_unread_keys
+from padless.order.mixed import MixedOrder
+from padless.order.order import Order
+from padless.order.shard_packs import ShardPacks
+from padless.order.shuffle import ShuffledOrder
+from padless.order.source_pool import SourcePool
+from padless.util.errors import PadlessError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def open_schedule(
+    config: LoaderConfig, tokenizer: "PreTrainedTokenizerBase", batch_size: int, *, may_download: bool = False
+) -> Schedule:
+    """Open a loader's data, tokenising it if that is done ahead, and return the schedule of a new run.
+
+    Args:
+        config: The loader's keys.
+        tokenizer: That of the model.
+        batch_size: The places of a step, over all ranks.
+        may_download: Allows a pass over remote streams, for the lengths that packing needs.
+    """
+    wrapped = Tokenizer(tokenizer)
+    if config.dataset.is_streamed:
+        dataset, order = _open_streams(config, wrapped, batch_size, may_download=may_download)
+    else:
+        dataset = ConcatDataset([source.keys.name for source in config.sources], _open_datasets(config, wrapped))
+        order = _order_for(dataset, config, wrapped, batch_size)
+    return Schedule(config, wrapped, dataset, order, batch_size)
+
+
+def _open_datasets(config: LoaderConfig, tokenizer: Tokenizer) -> list[Dataset]:
+    if config.dataset.examples is not None:
+        return [config.dataset.examples]
+    encoders = [encoder_for(source.dataset, tokenizer) for source in config.sources]
+    inputs = [locate(source.dataset.location) for source in config.sources]
+    warn_of_unread_keys([(source.dataset, files) for source, files in zip(config.sources, inputs, strict=True)])
+    if config.dataset.lazy:
+        return [LazyDataset(LineIndex(inputs[0], config.dataset.cache), encoders[0])]
+    if config.dataset.group_by_prefix and any(isinstance(files[0], TokenArray) for files in inputs):
+        raise PadlessError("`group_by_prefix` does not apply to token arrays. Remove it.")
+    stores = [Preparation(files, encoder).open() for files, encoder in zip(inputs, encoders, strict=True)]
+    return [PreparedDataset(store, keeps_groups_whole=config.dataset.keeps_groups_whole) for store in stores]
+
+
+def _order_for(dataset: ConcatDataset, config: LoaderConfig, tokenizer: Tokenizer, batch_size: int) -> Order:
+    if dataset.is_tokenised:
+        return MixedOrder.first(SourcePool(config, tokenizer, dataset), batch_size)
+    if config.dataset.packing or config.dataset.group_by_prefix:
+        raise PadlessError("`packing` and `group_by_prefix` need a dataset that is tokenised ahead. Remove them.")
+    return ShuffledOrder(len(dataset), config.seed if config.dataset.shuffle else None)
+
+
+def _open_streams(
+    config: LoaderConfig, tokenizer: Tokenizer, batch_size: int, *, may_download: bool
+) -> tuple[ConcatDataset, Order]:
+    keys = config.dataset
+    rows = StreamRows(keys.stream_keys().values(), keys.cache)
+    from padless.order.streams import PackedStreamOrder, StreamOrder  # Streaming is optional, and slow to import.
+
+    warn_of_unread_keys([(keys, rows.inputs)])
+    dataset = Streams(keys, rows, encoder_for(keys, tokenizer), may_download=may_download)
+    if not keys.packing:
+        return dataset, StreamOrder(config, rows.rows_per_shard, batch_size)
+    packs = [
+        ShardPacks(store, rows_per_shard, keys.max_seq_len)
+        for store, rows_per_shard in zip(dataset.stores(), rows.rows_per_shard, strict=True)
+    ]
+    return dataset, PackedStreamOrder(config, packs, batch_size)

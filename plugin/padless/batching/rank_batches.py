@@ -1,0 +1,176 @@
+"""One rank's batches, by epoch and step. `Steps` and Composer's `DataSpec` both read them from here."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from padless.batching.assignment import assignment_for
+from padless.batching.collators import Collator, collator_factory, filler
+from padless.batching.distributed import all_finish_together, has_peers
+from padless.batching.fed_model import FedModel, default_model
+from padless.batching.first_rows import check_first_rows
+from padless.batching.flat import LOSS_WEIGHTS, Batch, is_flat
+from padless.batching.layout import LayoutOptions
+from padless.batching.metadata import METADATA, BatchMetadata
+from padless.batching.microbatches import Splitter
+from padless.batching.opening import open_schedule
+from padless.batching.ranks import count_data_ranks
+from padless.batching.state import OBJECTIVE, LoaderState, Wording, fingerprint_at, load_state, state_of
+from padless.batching.timeline import Position
+from padless.config.loader import LoaderConfig
+from padless.data.examples.encoded import Example
+from padless.data.warnings import store_warnings
+from padless.util.errors import PadlessError, warn_once
+from padless.util.json_value import JsonValue
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def make_batch(
+    examples: list[Example], sources: list[int], collator: Collator, epoch: int = 0, *, keeps_groups_whole: bool = False
+) -> Batch:
+    """Collate some examples, given the source of each. Without any, the batch is filler."""
+    groups = [example.sequences() for example in examples] if any(example.forks for example in examples) else None
+    sequences = [sequence for group in groups for sequence in group] if groups else examples
+    batch, targets = collator(sequences, epoch) if sequences else (filler(collator), [])
+    metadata = BatchMetadata([len(sequence.tokens) for sequence in sequences], targets, sources)
+    metadata.keeps_groups_whole = keeps_groups_whole
+    if groups:
+        metadata.examples = [number for number, group in enumerate(groups) for _ in group]
+        metadata.sources = [sources[number] for number in metadata.examples]
+        metadata.is_first = [index == 0 for group in groups for index in range(len(group))]
+        metadata.repeated = [common for example in examples for _, common in ((0, 0), *example.forks)]
+    if any(sequence.weights is not None for sequence in sequences):
+        if not is_flat(batch):
+            raise weights_need_flat_rows()
+        batch[LOSS_WEIGHTS] = torch.from_numpy(np.concatenate(list(map(_token_weights, sequences))))[None]
+    batch[METADATA] = metadata
+    return batch
+
+
+def _token_weights(sequence: Example) -> np.ndarray:
+    return np.ones(len(sequence.tokens), np.float32) if sequence.weights is None else sequence.weights
+
+
+def weights_need_flat_rows() -> PadlessError:
+    return PadlessError(
+        "Some rows or turns have a weight other than 0 and 1, which a padded batch cannot carry to the loss. Use "
+        "`collator: padding_free`, or remove those weights."
+    )
+
+
+class RankBatches(torch.utils.data.Dataset[Batch]):
+    """Gives this rank's batch of any step. All ranks make one together.
+
+    Attributes:
+        data_ranks: How many ranks get batches of their own. With `replication`, the others get copies.
+        objective_state: What the objective keeps in checkpoints, such as which weights are DPO's reference.
+        prepared_state: The same, as it was when the objective was last prepared.
+    """
+
+    def __init__(
+        self,
+        config: LoaderConfig,
+        tokenizer: "PreTrainedTokenizerBase",
+        global_batch_size: int,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        if tokenizer is None:
+            raise PadlessError("padless needs a tokenizer. In a YAML, add the top-level `tokenizer` key.")
+        self.config, self.tokenizer = config, tokenizer
+        self.data_ranks = count_data_ranks(world_size, config.dataset.replication)
+        self.data_rank, self._replica = divmod(rank, config.dataset.replication)
+        self.collator = collator_factory(config.keys.collator)(config.collator, tokenizer)
+        with all_finish_together() if world_size > 1 else contextlib.nullcontext():
+            self.schedule = open_schedule(config, tokenizer, global_batch_size)
+        self.schedule.dataset.start("evaluation" if config.keys.evaluation else "training")
+        self._check_data()
+        self.keeps_groups_whole = self.schedule.dataset.keeps_groups_whole
+        self.assignment = assignment_for(config, self.schedule, self.data_ranks, can_ask_ranks=has_peers())
+        self.split = Splitter(
+            self.collator, config.dataset.max_seq_len, finds_prefixes=config.shares_prefixes, data_ranks=self.data_ranks
+        )
+        self.objective_state: dict[str, JsonValue] | None = None
+        self.prepared_state: dict[str, JsonValue] | None = None
+        self._lock = threading.Lock()  # The schedule keeps what it has last worked out.
+
+    def __len__(self) -> int:
+        return self.steps_in(self.schedule.resumed_at.epoch)
+
+    def __getitem__(self, position: Position) -> Batch:
+        batch = self.of_rank(self.data_rank, position)
+        metadata: BatchMetadata = batch[METADATA]
+        metadata.is_replica, metadata.is_skipped = self._replica > 0, position in self.schedule.timeline.skipped
+        if self.data_ranks == 1:  # There is nobody to ask.
+            metadata.rank_loads, metadata.step = [], metadata.own_counts
+        return batch
+
+    def steps_in(self, epoch: int) -> int:
+        return self.schedule.timeline.steps_in(epoch)
+
+    def of_rank(self, data_rank: int, position: Position) -> Batch:
+        """Make any rank's batch of a step."""
+        with self._lock:
+            part = self.assignment.read(position, data_rank)
+            batch = self._collate(part.examples, part.sources, position.epoch)
+        metadata: BatchMetadata = batch[METADATA]
+        metadata.origins, metadata.counts = part.origins, part.counts
+        metadata.rank_loads, metadata.step = part.rank_loads, part.step
+        return batch
+
+    def examples(self) -> Iterator[list[Example]]:
+        """Yield every example of the data once, in the order of the files, some at a time."""
+        dataset = self.schedule.dataset
+        return (dataset.read(indices)[1].examples for indices in dataset.scan())
+
+    def example_count(self) -> int | None:
+        """Count the examples of the data, if that is known without reading it."""
+        stores = self.schedule.dataset.known_stores()
+        return sum(map(len, stores)) if stores else None
+
+    def microbatches(self, examples: list[Example], options: LayoutOptions) -> list[Batch]:
+        """Collate any examples into the smallest microbatches that training has. All ranks call this together."""
+        return self.split(self._collate(examples, [0] * len(examples), 0), 1, options)
+
+    def layout_options(self, model: FedModel | None = None) -> LayoutOptions | None:
+        """Return those of the model that is fed, if one is known, where no trainer says which that is."""
+        model = model or default_model()
+        if model is not None:
+            return model.layout_options()
+        keys = self.config.keys
+        return LayoutOptions(bool(keys.share_prefixes)) if keys.given("share_prefixes") else None
+
+    def save_state(self, position: Position) -> LoaderState:
+        """Return the state that resumes at this step."""
+        with self._lock:
+            fingerprint = fingerprint_at(self.schedule, position)
+        if self.objective_state:
+            fingerprint[OBJECTIVE] = self.objective_state
+        return state_of(fingerprint, position)
+
+    def load_state(self, state: object, wording: Wording) -> Position:
+        """Go on from a saved state, and return its next step."""
+        with self._lock:
+            saved = load_state(state, self.schedule, self.config.dataset, wording)
+        self.objective_state = saved.fingerprint.get(OBJECTIVE) or self.objective_state
+        return saved.position
+
+    def _collate(self, examples: list[Example], sources: list[int], epoch: int) -> Batch:
+        return make_batch(examples, sources, self.collator, epoch, keeps_groups_whole=self.keeps_groups_whole)
+
+    def _check_data(self) -> None:
+        dataset, keys = self.schedule.dataset, self.config.dataset
+        if not dataset.is_tokenised:
+            check_first_rows(self.schedule, keys)
+        if dataset.is_tokenised or keys.packing:  # Otherwise rows are met only as they are read.
+            for store in dataset.stores():
+                for warning in store_warnings(store, keys):
+                    warn_once(warning)
+                if self.config.is_padded and store.counts["weighted_replies"]:
+                    raise weights_need_flat_rows()

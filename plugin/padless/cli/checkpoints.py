@@ -1,0 +1,50 @@
+"""Finding a loader's state in a checkpoint."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from padless.batching.state import STATE_KEY
+from padless.data.sources.downloads import local_copy
+from padless.util.errors import PadlessError
+from padless.util.json_value import JsonValue
+
+
+def loader_state_in(name: str, cache: Path) -> Mapping[str, JsonValue]:
+    """Read Composer's checkpoint, whole or sharded, or any file of `torch.save` or JSON with the state of `Steps`."""
+    import torch
+
+    path = local_copy(name, cache)
+    try:
+        if path.is_dir():
+            content = _sharded_state(path)
+        elif path.suffix.lower() == ".json":
+            content = json.loads(path.read_bytes())
+        else:  # Composer pickles its clock, so this trusts the file as resuming from it does.
+            content = torch.load(path, "cpu", mmap=True, weights_only=False)
+    except Exception as error:  # Unpickling may raise anything.
+        raise PadlessError(f"Cannot read the checkpoint {name}: {str(error).splitlines()[0]}") from None
+    state = next(_states_in(content), None)
+    if state is None:
+        raise PadlessError(f"{name} holds no state of a padless loader.")
+    return state
+
+
+def _states_in(content: object) -> Iterator[Mapping[str, JsonValue]]:
+    if isinstance(content, Mapping):
+        if STATE_KEY in content:
+            yield content
+        for value in content.values():
+            yield from _states_in(value)
+
+
+def _sharded_state(folder: Path) -> dict[str, JsonValue]:
+    from torch.distributed import checkpoint
+
+    keys = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
+    prefix = next((key.removesuffix(STATE_KEY) for key in keys if key.endswith(STATE_KEY)), None)
+    if prefix is None:
+        return {}
+    state = {key: None for key in keys if key.startswith(prefix)}
+    checkpoint.load(state, checkpoint_id=folder, no_dist=True)
+    return {key.removeprefix(prefix): value for key, value in state.items()}

@@ -1,0 +1,45 @@
+"""The interface of an order."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+# Checkpoints name the order that they were trained in. To change which examples a step holds, add a version and keep
+# these, so that they resume as they would have gone on. Version 1 has `EpochShuffle` alone; 2 adds `Cycle` and
+# `Interleaving`.
+ORDER_VERSION = 2
+
+
+class Picks(NamedTuple):
+    """What stands at some places of an epoch."""
+
+    indices: np.ndarray  # Into the loader's `ConcatDataset`.
+    places: np.ndarray  # The place of each index, ascending. The indices of a pack have the same place.
+
+
+class Order(ABC):
+    """An epoch is a row of places, each of which holds one index of the dataset, or a pack of them."""
+
+    # Places this far apart hold neighbours in the data, so that they are best read by the same node.
+    stride_of_neighbours = 1
+
+    @abstractmethod
+    def size(self, epoch: int) -> int:
+        """Count the places of an epoch."""
+
+    @abstractmethod
+    def at(self, epoch: int, places: np.ndarray) -> Picks:
+        """Return what stands at these ascending places. The answer does not depend on what was asked before."""
+
+    @abstractmethod
+    def fingerprint(self) -> dict[str, object]:
+        """Return the order's own settings, which a resume must keep, under the names that messages use."""
+
+    def indices_per_place(self) -> float:
+        """Return how many indices a place holds on average."""
+        return 1
+
+    def whole_passes(self) -> list[int] | None:
+        """Return how often every epoch passes over each source, if those are whole numbers. It spares a count."""
+        return None
