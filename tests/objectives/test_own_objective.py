@@ -10,9 +10,9 @@ from transformers import AutoModelForSequenceClassification
 
 import padless
 from padless.batching.collators import PaddingFree
-from padless.batching.rank_batches import make_batch
 from padless.batching.metadata import METADATA, StepCounts, with_metadata
 from padless.batching.microbatches import Splitter
+from padless.batching.rank_batches import make_batch
 from padless.data.examples.encoded import Example
 from tiny_models import UNRELATED, flat_batch, gradient, loss_alone, tiny_model, with_reference
 

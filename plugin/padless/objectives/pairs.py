@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from padless.batching.rank_batches import RankBatches
 from padless.batching.metadata import BatchMetadata
+from padless.batching.rank_batches import RankBatches
 from padless.config.model import DPOKeys
 from padless.model.backbone import Backbone
 from padless.model.device import to_device

@@ -1,10 +1,12 @@
 """The loaders, as Composer takes them."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from composer.core import DataSpec
+from composer.core import DataSpec, State
 from composer.utils import dist
+from typing_extensions import Unpack
 
 from padless.batching.collators import filler
 from padless.batching.counters import count_samples, token_counter
@@ -12,15 +14,20 @@ from padless.batching.flat import Batch, is_flat
 from padless.batching.loader import BatchLoader
 from padless.batching.rank_batches import RankBatches
 from padless.batching.ranks import count_data_ranks
-from padless.batching.state import Wording
+from padless.batching.state import LoaderState, Wording
 from padless.batching.timeline import Position
+from padless.config.arguments import DatasetKeys, LoaderArguments
 from padless.config.dataset import FinetuningConfig, PreferenceConfig, TextConfig
 from padless.config.loader import LoaderConfig, parse_loader
 from padless.integrations.composer import guards
 from padless.integrations.composer.clock_sampler import ClockSampler
 from padless.integrations.composer.internals import CallingTrainer
 from padless.integrations.composer.models import FlatRowModel
+from padless.model.objective import CrossEntropy
 from padless.util.errors import PadlessError, warn_once
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["build_finetuning_loader", "build_preference_loader", "build_text_loader"]
 
@@ -30,22 +37,63 @@ HOW_TO_START_AFRESH = (
 )
 
 
-def build_finetuning_loader(tokenizer: Any, device_batch_size: int, dataset: Any, **keys: Any) -> DataSpec:
-    """`padless_finetuning`. The arguments are the keys of its YAML, which docs/keys.md lists."""
+def build_finetuning_loader(
+    tokenizer: "PreTrainedTokenizerBase", device_batch_size: int, dataset: DatasetKeys, **keys: Unpack[LoaderArguments]
+) -> DataSpec:
+    """Build the loader `padless_finetuning`, for prompts with responses and for chats.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        device_batch_size: The examples of a step on each rank, or their packs.
+        dataset: The keys that a YAML has under `dataset`, such as `path` and `max_seq_len`.
+        **keys: The loader's own keys, such as `seed`, `num_workers` and `evaluation`.
+
+    Returns:
+        The `DataSpec` to give Composer's `Trainer`, whole.
+
+    Example:
+        >>> loader = build_finetuning_loader(tokenizer, 8, {"path": "train.jsonl", "max_seq_len": 1024}, seed=17)
+        >>> Trainer(model=CausalLM(model, tokenizer), train_dataloader=loader, max_duration="1ep")
+    """
     return build_loader(parse_loader(FinetuningConfig, {"dataset": dataset, **keys}), tokenizer, device_batch_size)
 
 
-def build_preference_loader(tokenizer: Any, device_batch_size: int, dataset: Any, **keys: Any) -> DataSpec:
-    """`padless_preference`. The arguments are the keys of its YAML, which docs/keys.md lists."""
+def build_preference_loader(
+    tokenizer: "PreTrainedTokenizerBase", device_batch_size: int, dataset: DatasetKeys, **keys: Unpack[LoaderArguments]
+) -> DataSpec:
+    """Build the loader `padless_preference`, for prompts with a chosen and a rejected answer.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        device_batch_size: The pairs of a step on each rank, or their packs.
+        dataset: The keys that a YAML has under `dataset`, such as `path` and `max_seq_len`.
+        **keys: The loader's own keys, such as `seed`, `num_workers` and `evaluation`.
+
+    Returns:
+        The `DataSpec` to give Composer's `Trainer`, whole.
+    """
     return build_loader(parse_loader(PreferenceConfig, {"dataset": dataset, **keys}), tokenizer, device_batch_size)
 
 
-def build_text_loader(tokenizer: Any, device_batch_size: int, dataset: Any, **keys: Any) -> DataSpec:
-    """`padless_text`. The arguments are the keys of its YAML, which docs/keys.md lists."""
+def build_text_loader(
+    tokenizer: "PreTrainedTokenizerBase", device_batch_size: int, dataset: DatasetKeys, **keys: Unpack[LoaderArguments]
+) -> DataSpec:
+    """Build the loader `padless_text`, for documents and arrays of tokens.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        device_batch_size: The sequences of a step on each rank, or their packs.
+        dataset: The keys that a YAML has under `dataset`, such as `path` and `max_seq_len`.
+        **keys: The loader's own keys, such as `seed`, `num_workers` and `evaluation`.
+
+    Returns:
+        The `DataSpec` to give Composer's `Trainer`, whole.
+    """
     return build_loader(parse_loader(TextConfig, {"dataset": dataset, **keys}), tokenizer, device_batch_size)
 
 
-def build_loader(config: LoaderConfig, tokenizer: Any, device_batch_size: int) -> DataSpec:
+def build_loader(config: LoaderConfig, tokenizer: "PreTrainedTokenizerBase", device_batch_size: int) -> DataSpec:
+    """Build any of the three loaders, for this rank. All ranks call this together."""
     if not isinstance(device_batch_size, int) or device_batch_size < 1:
         raise PadlessError(f"The batch size of a device must be a whole number from 1, not {device_batch_size!r}.")
     count_tokens, world_size = token_counter(config.keys.token_counter), dist.get_world_size()
@@ -60,18 +108,20 @@ def build_loader(config: LoaderConfig, tokenizer: Any, device_batch_size: int) -
 class _SavedBatches(RankBatches):
     """Composer looks for a loader's state on its data set."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.sampler = ClockSampler(self)
+    @cached_property
+    def sampler(self) -> ClockSampler:
+        return ClockSampler(self)
 
-    def state_dict(self, num_samples: int | None = None, from_beginning: bool = True) -> dict[str, Any]:
+    def state_dict(self, num_samples: int | None = None, from_beginning: bool = True) -> LoaderState:
         return self.save_state(self.sampler.position(num_samples))
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: object) -> None:
         self.sampler.seek(self.load_state(state, Wording("global_train_batch_size", HOW_TO_START_AFRESH)))
 
 
 class Loader(BatchLoader):
+    """The `DataLoader` that Composer reads. Under a trainer, it takes its position from the trainer's clock."""
+
     sampler: ClockSampler
 
     def __init__(self, batches: _SavedBatches, device_batch_size: int) -> None:
@@ -81,30 +131,18 @@ class Loader(BatchLoader):
         object.__setattr__(self, "batch_size", device_batch_size)
 
     def __len__(self) -> int:
-        """All the steps of the current epoch."""
+        """Count all the steps of the current epoch."""
         self.sampler.run_length.note_subset()
         return self.dataset.steps_in(self.sampler.position(None).epoch)
 
     def __iter__(self) -> Iterator[Batch]:
-        trainer, config = CallingTrainer.find(), self.dataset.config
+        trainer = CallingTrainer.find()
         if trainer is None:
             return self._read_and_count()
         self._trainer, state = trainer, trainer.state
-        guards.check_replication(config.dataset.replication, guards.tensor_parallel_degree(state), "dataset")
-        guards.check_objective_takes_loader(trainer.model, keeps_groups_whole=config.dataset.keeps_groups_whole)
-        if config.dataset.keeps_groups_whole:
-            others = [state.train_dataloader, *(each.dataloader.dataloader for each in state.evaluators or ())]
-            loaders = [each.dataset for each in (*others, self) if isinstance(each, Loader)]
-            trainer.model.prepare_objective(
-                [each for each in dict.fromkeys(loaders) if each.keeps_groups_whole], state
-            )
-        if is_flat(filler(self.dataset.collator)):
-            guards.check_model_reads_flat_rows(trainer)
+        self._meet_model(trainer)
         if not trainer.is_training:
-            if any(each.dataset.holdout and not each.dataset.takes_held_out for each in config.sources):
-                raise PadlessError("This eval loader has the training side of `holdout`. Give it `evaluation=True`.")
-            if config.drop_last:
-                warn_once("With `drop_last`, evaluation leaves rows out. Give an eval loader `evaluation=True`.")
+            self._check_suits_evaluation()
             return self.read(Position(), self.dataset.steps_in(0))
         guards.guard_training(trainer)
         if state.dataloader is not self:  # The user's own iterable stands between, and Composer seeks in that.
@@ -113,6 +151,29 @@ class Loader(BatchLoader):
         self.dataset.schedule.require_duration()
         first = self.sampler.position(None)
         return self.read(first, self.dataset.steps_in(first.epoch))
+
+    def _meet_model(self, trainer: CallingTrainer) -> None:
+        """Refuse a model that cannot take this loader's batches, and let its objective see the run's data."""
+        batches, model, state = self.dataset, trainer.model, trainer.state
+        guards.check_replication(batches.config.dataset.replication, guards.tensor_parallel_degree(state), "dataset")
+        guards.check_objective_takes_loader(model, keeps_groups_whole=batches.keeps_groups_whole)
+        if is_flat(filler(batches.collator)):
+            guards.check_model_reads_flat_rows(trainer)
+        if isinstance(model, FlatRowModel) and not isinstance(model.objective, CrossEntropy):
+            model.prepare_objective(self._loaders_of_the_same_kind(state), state)
+
+    def _loaders_of_the_same_kind(self, state: State) -> list[RankBatches]:
+        eval_loaders = [evaluator.dataloader.dataloader for evaluator in state.evaluators or ()]
+        loaders = [loader for loader in (state.train_dataloader, *eval_loaders, self) if isinstance(loader, Loader)]
+        distinct = dict.fromkeys(loader.dataset for loader in loaders)
+        return [batches for batches in distinct if batches.keeps_groups_whole == self.dataset.keeps_groups_whole]
+
+    def _check_suits_evaluation(self) -> None:
+        config = self.dataset.config
+        if any(source.dataset.holdout and not source.dataset.takes_held_out for source in config.sources):
+            raise PadlessError("This eval loader has the training side of `holdout`. Give it `evaluation=True`.")
+        if config.drop_last:
+            warn_once("With `drop_last`, evaluation leaves rows out. Give an eval loader `evaluation=True`.")
 
     def _read_and_count(self) -> Iterator[Batch]:
         first = self.sampler.opens_at

@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from padless.batching.ranks import cost
 from padless.batching.state import HISTORY, fingerprint_at
 from padless.cli.run_config import LOADERS
 from padless.config.keys import plain
+from padless.config.values import YamlMapping, YamlValue
 from padless.data.examples.encoded import TOKEN_ENTRIES
 from padless.integrations.composer.data_spec import Loader
 from padless.integrations.composer.kept_losses import KeptLosses
@@ -35,9 +35,13 @@ _LOST, _OF_SKIPPED_STEPS = ("truncated", "dropped", "skipped_rows"), ("skipped_s
 
 
 class Monitor(Callback):
-    """`padless_monitor`. The order file goes to `save_folder`, by default beside local checkpoints.
+    """The callback `padless_monitor`, which logs the real, trained and computed tokens of each step.
 
-    With `keep_losses`, so does the loss of every sequence.
+    It also saves an order file, from which `padless show` and `padless find` answer for this very run.
+
+    Args:
+        save_folder: Where its files go. By default, beside the run's local checkpoints.
+        keep_losses: Whether to save the loss of every sequence too, for `padless losses`.
     """
 
     def __init__(self, save_folder: str | Path | None = None, keep_losses: bool = False) -> None:
@@ -52,8 +56,8 @@ class Monitor(Callback):
         if stores := self._batches.schedule.dataset.known_stores():
             entries = (*TOKEN_ENTRIES, "rows", "examples", "truncated_rows", "dropped_rows", "skipped_rows")
             logger.log_metrics({f"padless/ledger/{key}": sum(store.counts[key] for store in stores) for key in entries})
-        savers = [each for each in state.callbacks if isinstance(each, CheckpointSaver) and not each.remote_uploader]
-        folder = self._save_folder or next((saver.folder for saver in savers), None)
+        savers = [callback for callback in state.callbacks if isinstance(callback, CheckpointSaver)]
+        folder = self._save_folder or next((saver.folder for saver in savers if not saver.remote_uploader), None)
         self._destination = Destination(folder, state.run_name) if folder else None
         self._has_saved_order = False
         if self._keeps_losses:
@@ -71,7 +75,7 @@ class Monitor(Callback):
         config = _escaped(plain({**self._run_config(state), "variables": variables}))
         destination.save(f"padless-order-{fingerprint[HISTORY]['origin']}.yaml", yaml.safe_dump(config).encode())
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> YamlMapping:
         """Composer asks for this as it saves a checkpoint, before which the losses so far must be safe."""
         self._save_losses()
         return {}
@@ -86,8 +90,8 @@ class Monitor(Callback):
         if self._kept:
             self._kept.save()
 
-    def _run_config(self, state: State) -> dict[str, Any]:
-        """As much of a training YAML as the command line needs."""
+    def _run_config(self, state: State) -> YamlMapping:
+        """Return as much of a training YAML as the command line needs."""
         config, length = self._batches.config, state.train_dataloader.sampler.run_length
         return {
             "tokenizer": {"name": self._batches.tokenizer.name_or_path},
@@ -118,19 +122,16 @@ class Monitor(Callback):
             return
         fed = count_with_padding(batch)
         self._computed += outputs.get("computed_tokens", fed) if isinstance(outputs, Mapping) else fed
-        if self._kept or len(self._source_names) > 1:
-            is_causal = self._batches.config.collator.is_causal
-            losses = (
-                outputs["pair_losses"]
-                if metadata.keeps_groups_whole
-                else sequence_losses(outputs, batch, shifts_labels=is_causal)
-            )
-            if losses is not None:
-                self._losses.append((metadata, losses.detach()[: len(metadata.lengths)]))
-            elif self._kept:
-                raise PadlessError(
-                    "`keep_losses` needs a model whose output has `sequence_losses`, or padded `logits`."
-                )
+        if not (self._kept or len(self._source_names) > 1):
+            return
+        if metadata.keeps_groups_whole:
+            losses = outputs.get("pair_losses")
+        else:
+            losses = sequence_losses(outputs, batch, shifts_labels=self._batches.config.collator.is_causal)
+        if losses is not None:
+            self._losses.append((metadata, losses.detach()[: len(metadata.lengths)]))
+        elif self._kept:
+            raise PadlessError("`keep_losses` needs a model whose output has `sequence_losses`, or padded `logits`.")
 
     def batch_end(self, state: State, logger: Logger) -> None:
         config, names = self._batches.config, self._source_names
@@ -152,10 +153,11 @@ class Monitor(Callback):
         if self._metadata.counts is not None:
             lost = _OF_SKIPPED_STEPS if self._metadata.is_skipped else _LOST
             metrics.update({f"lost/{key}": int(total[key]) for key in lost})
-        for name in names if len(names) > 1 else ():
-            metrics.update({f"sources/{name}/{key}": int(total[f"{name}/{key}"]) for key in ("tokens", "trained")})
-            if total[f"{name}/loss"]:
-                metrics[f"sources/{name}/loss"] = float(total[f"{name}/loss"] / total[f"{name}/trained"])
+        if len(names) > 1:
+            for name in names:
+                metrics.update({f"sources/{name}/{key}": int(total[f"{name}/{key}"]) for key in ("tokens", "trained")})
+                if total[f"{name}/loss"]:
+                    metrics[f"sources/{name}/loss"] = float(total[f"{name}/loss"] / total[f"{name}/trained"])
         logger.log_metrics({f"padless/{key}": value for key, value in metrics.items()})
 
     def _own_counts(self) -> dict[str, float]:
@@ -168,9 +170,10 @@ class Monitor(Callback):
         for source, length, targets in zip(metadata.sources, metadata.distinct_tokens, metadata.targets, strict=True):
             counts[f"{names[source]}/tokens"] += length
             counts[f"{names[source]}/trained"] += targets
-        for part, losses in self._losses if len(names) > 1 and not metadata.keeps_groups_whole else ():
-            for source, loss in zip(part.sources, losses.tolist(), strict=True):
-                counts[f"{names[source]}/loss"] += loss
+        if len(names) > 1 and not metadata.keeps_groups_whole:
+            for microbatch, losses in self._losses:
+                for source, loss in zip(microbatch.sources, losses.tolist(), strict=True):
+                    counts[f"{names[source]}/loss"] += loss
         return counts
 
 
@@ -181,8 +184,8 @@ def _from_every_rank(state: State, counts: dict[str, float], replication: int) -
     return dict(zip(counts, torch.stack(rows[::replication]).cpu().numpy().T, strict=True))
 
 
-def _escaped(value: Any) -> Any:
-    """So that OmegaConf reads it back as it stands."""
+def _escaped(value: YamlValue) -> YamlValue:
+    """Escape a value so that OmegaConf reads it back as it stands."""
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
