@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := --quiet --numprocesses 2 --dist worksteal
 # These need no host, and depend on the versions of torch and transformers.
 CORE_TESTS := tests/model tests/verify tests/cli tests/batching/test_steps.py tests/batching/test_core_alone.py \
-	tests/objectives/test_pair_models.py
+	tests/objectives/test_pair_models.py tests/objectives/test_own_objective.py
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 
 .PHONY: setup quick test test-foundry test-core test-composer models lint demo bench lock

@@ -67,7 +67,8 @@ class Assignment(ABC):
 
     def _read_indices(self, indices: np.ndarray) -> RankPart:
         sources, reading = self._schedule.dataset.read(indices)
-        return RankPart(reading.examples, sources, reading.records, reading.row_log and reading.row_log.counts)
+        counts = reading.row_log.counts if reading.row_log else None
+        return RankPart(reading.examples, sources, reading.records, counts)
 
 
 class ByCost(Assignment):

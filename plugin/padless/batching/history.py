@@ -1,6 +1,5 @@
 """What a checkpoint and an order file hold of a run's schedule."""
 
-from pydantic import ConfigDict
 from typing_extensions import TypedDict
 
 from padless.batching.timeline import Stage
@@ -10,7 +9,6 @@ from padless.order.mixtures import Mixture, SourceRecord, StoredModel, stored
 class PlannedStage(TypedDict):
     """An entry of the key `stages`."""
 
-    __pydantic_config__ = ConfigDict(extra="forbid")  # type: ignore[misc]
     at: str
     weights: dict[str, float]
 

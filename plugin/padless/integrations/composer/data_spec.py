@@ -135,7 +135,7 @@ class Loader(BatchLoader):
         self.sampler.run_length.note_subset()
         return self.dataset.steps_in(self.sampler.position(None).epoch)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]  # torch names a private class.
         trainer = CallingTrainer.find()
         if trainer is None:
             return self._read_and_count()
