@@ -1,13 +1,15 @@
 """The commands of docs/guides, with a tiny model in the place of each YAML's own."""
 
+import json
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
+from transformers import AutoTokenizer
 
-from helpers import ROOT, command
+from helpers import ROOT, command, save_tiny_llama
 from runs import train
 
 
@@ -22,6 +24,19 @@ def commands_of(guide):
                 yield words
 
 
+@pytest.fixture(scope="module")
+def model(smollm2, tmp_path_factory):
+    """A tiny model with the first 4,096 of SmolLM2's tokens. With all of them, the logits take most of a run's time."""
+    folder = tmp_path_factory.mktemp("guides")
+    smollm2.save_pretrained(folder, legacy_format=False)
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = {token: number for token, number in saved["model"]["vocab"].items() if number < 4096}
+    merges = [pair for pair in saved["model"]["merges"] if {*pair, "".join(pair)} <= vocabulary.keys()]
+    saved["model"].update(vocab=vocabulary, merges=merges)
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
+    return save_tiny_llama(folder, AutoTokenizer.from_pretrained(folder))
+
+
 @pytest.mark.parametrize(
     ("guides", "trained_steps", "printed"),
     [
@@ -30,8 +45,8 @@ def commands_of(guide):
         (["pretraining"], [range(1, 11), range(11, 16)], "steps 11 to 15, a batch of 8"),
     ],
 )
-def test_the_commands_run(data_and_model, guides, trained_steps, printed):
-    data, model = data_and_model
+def test_the_commands_run(data_and_model, model, guides, trained_steps, printed):
+    data, _ = data_and_model
     Path("runs").mkdir()
     Path("runs/data").symlink_to(data)
     Path("yamls").mkdir()
