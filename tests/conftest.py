@@ -14,15 +14,25 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+import contextlib
 import gc
 import runpy
+import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers import LOADERS_WITH_WORKERS, ROOT, SMOLLM2, make_number_tokenizer, save_tiny_llama, write_rows
+from helpers import (
+    LOADERS_WITH_WORKERS,
+    ROOT,
+    SMOLLM2,
+    closing_streams,
+    make_number_tokenizer,
+    save_tiny_llama,
+    write_rows,
+)
 from padless.batching import fed_model
 from padless.util.errors import forget_warnings
 
@@ -45,9 +55,10 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     forget_warnings()
     monkeypatch.setattr(fed_model, "_latest", None)
-    yield
-    while LOADERS_WITH_WORKERS:  # Left to the garbage collector, each worker takes five seconds to stop.
-        LOADERS_WITH_WORKERS.pop()._iterator = None
+    with closing_streams() if "streaming" in sys.modules else contextlib.nullcontext():
+        yield
+        while LOADERS_WITH_WORKERS:  # Left to the garbage collector, each worker takes five seconds to stop.
+            LOADERS_WITH_WORKERS.pop()._iterator = None
 
 
 @pytest.fixture(scope="session")
