@@ -16,8 +16,6 @@ import padless
 from helpers import ROOT, ask, command, run_config, save_yaml, sequences, words, write_rows
 from padless.__main__ import main
 
-pytestmark = pytest.mark.quick
-
 FIRST = {"a": 10, "b": 100, "c": 200, "d": 300}
 
 
@@ -96,7 +94,6 @@ def legs(draw):
     return mix, ranks, ranks * draw(st.integers(1, 3)), draw(st.integers(0, 14))
 
 
-@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(legs(), min_size=2, max_size=4), st.booleans(), st.booleans(), st.booleans(), st.data())
 def test_each_row_comes_once_a_pass_and_show_and_find_agree(numbers, tiny, run, packing, shuffle, groups, data):

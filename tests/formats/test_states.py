@@ -17,7 +17,7 @@ def run(request):
         yield RUNS[request.param]
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_a_state_resumes_in_its_order(run, ranks):
     last = run["launches"][-1]
     settings = {**last["settings"], "dataset": {**last["settings"]["dataset"], "on_change": "error"}}

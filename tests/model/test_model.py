@@ -56,7 +56,7 @@ CHECKPOINTING = [None, "transformers", "REENTRANT", "NO_REENTRANT", "composable"
 EACH_ONCE = [*itertools.product(ARCHITECTURES, [None]), *itertools.product(["llama", "gpt2"], CHECKPOINTING)]
 
 
-@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("shares", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(
     ("architecture", "checkpointing"), sweep(itertools.product(ARCHITECTURES, CHECKPOINTING), always=EACH_ONCE)
 )

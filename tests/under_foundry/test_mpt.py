@@ -10,8 +10,6 @@ from padless import PadlessError
 from padless_foundry.mpt import PadlessMPT
 from tiny_models import RELATED, UNRELATED, assert_same_as_alone, flat_batch
 
-pytestmark = pytest.mark.quick
-
 ROPE = {"rope": True, "rope_impl": "hf"}
 VARIANTS = {
     "learned positions": {"attn_config": {}},
@@ -51,6 +49,7 @@ def test_loss_and_gradient_are_those_of_each_example_alone(variant, shares):
     assert (output.computed_tokens, output.logits) == (66 if shares else 145, None)
 
 
+@pytest.mark.quick
 def test_the_stock_defaults_need_no_flash_attn_and_sequence_ids_are_not_needed():
     model = PadlessMPT(d_model=32, n_heads=4, n_layers=1, vocab_size=512, attn_config={"attn_uses_sequence_id": True})
     assert model.train()(flat_batch(UNRELATED)).loss.isfinite()

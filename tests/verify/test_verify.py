@@ -34,7 +34,7 @@ def test_it_passes_from_a_checkout_with_torch_transformers_and_numpy_alone():
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("part", ["fused_forward", "fused_backward"])
+@pytest.mark.parametrize("part", ["fused_forward", pytest.param("fused_backward", marks=pytest.mark.slow)])
 def test_it_fails_on_a_broken_kernel(monkeypatch, capsys, tiny, part):
     sound = getattr(FusedOnCpu, part)
     monkeypatch.setattr(FusedOnCpu, part, lambda *given, **named: [1.05 * each for each in sound(*given, **named)])
