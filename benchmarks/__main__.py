@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks import chats, data_path, losses, pairs, results, scale, training, trees
+from benchmarks import chats, data_path, losses, pairs, release, results, scale, training, trees
 from benchmarks.sets import PairSet, public_sets
 
 BENCHMARKS = {
     "foundry": training.against_foundry,
     "trl": training.against_trl,
-    "release": training.against_release,
+    "release": release.against_release,
     "few-shot": training.few_shot,
     "each": training.each_reply,
     "grouped": training.grouped,
@@ -43,17 +43,25 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--max-seq-len", type=int, default=1024)
     parser.add_argument("--batch-size", type=int, default=8, help="examples in a step, which is one microbatch")
-    parser.add_argument("--steps", type=int, default=30 if torch.cuda.is_available() else 10, help="timed, in a duel")
+    parser.add_argument(
+        "--steps", type=int, default=30 if torch.cuda.is_available() else 10, help="timed steps of each side"
+    )
     parser.add_argument("--precision", default="amp_bf16" if torch.cuda.is_available() else "fp32")
-    parser.add_argument("--release", default="1f79fe2", help="the commit of padless to compare with")
+    parser.add_argument("--release", default="e860d4b", help="the commit that `--only release` compares with")
+    parser.add_argument(
+        "--release-parts", nargs="+", choices=release.PARTS, default=list(release.PARTS), help="what it times"
+    )
     parser.add_argument("--trl-python", default="runs/trl/bin/python")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"))
     options = parser.parse_args()
     if options.data is None and not options.data_dir.is_dir():
         parser.error("name your own data with --data, or the folder of the public sets with --data-dir")
-    own = options.data and [PairSet(options.data.stem, options.data, options.prompt, options.response)]
-    options.sets, options.tokenizer = own or public_sets(options.data_dir), AutoTokenizer.from_pretrained(options.model)
-    options.sets = [each for each in options.sets if each.name in (options.set_names or [each.name])]
+    user_sets = options.data and [PairSet(options.data.stem, options.data, options.prompt, options.response)]
+    options.sets, options.tokenizer = (
+        user_sets or public_sets(options.data_dir),
+        AutoTokenizer.from_pretrained(options.model),
+    )
+    options.sets = [data for data in options.sets if data.name in (options.set_names or [data.name])]
     return options
 
 
@@ -64,14 +72,14 @@ def main() -> None:
         options.scratch = Path(scratch).resolve()
         os.environ.update(PADLESS_CACHE=f"{options.scratch}/cache", HF_DATASETS_CACHE=f"{options.scratch}/datasets")
         for name in options.only:
-            found = []
+            records = []
             for result in BENCHMARKS[name](options):
                 print(result.line(), flush=True)
-                found.append(dataclasses.asdict(result))
-            (options.output / f"{name}.json").write_text(json.dumps(found))
+                records.append(dataclasses.asdict(result))
+            (options.output / f"{name}.json").write_text(json.dumps(records))
     # With --only, the other benchmarks keep the results that the output folder has.
     saved = [path for name in BENCHMARKS if (path := options.output / f"{name}.json").exists()]
-    everything = [results.Result(**each) for path in saved for each in json.loads(path.read_text())]
+    everything = [results.Result(**record) for path in saved for record in json.loads(path.read_text())]
     (options.output / "results.md").write_text(results.table(everything))
     if any(result.fewer_tokens for result in everything):
         results.draw(everything, options.output / "speed.png")

@@ -1,4 +1,4 @@
-"""Preparing, loading, packing and dealing, without a model."""
+"""Preparing, loading, packing and assigning to ranks, without a model."""
 
 import io
 import itertools
@@ -17,22 +17,23 @@ from benchmarks.results import Result, median_ratio
 from benchmarks.sets import save
 from padless.batching.ranks import assign_ranks, cost
 from padless.batching.timeline import Position, Stage, Timeline
-from padless.batching.windows import Plan
+from padless.batching.windows import Windows
 from padless.data.store.lengths import LengthIndex, count_lengths, write_by_length
-from padless.order.mixing import Mix
-from padless.order.shuffle import EpochOrder
+from padless.order.epoch_shuffle import EpochShuffle
+from padless.order.order import Order, Picks
+from padless.order.passes import Passes
 
 _REPEATS = 3
 
 
 def in_turn(*functions: Callable[[], Any]) -> list[list[float]]:
-    """The seconds of each, for each repeat."""
+    """Run the functions in turn several times, and return each one's seconds."""
     seconds: list[list[float]] = [[] for _ in functions]
     for _ in range(_REPEATS):
-        for own, function in zip(seconds, functions, strict=True):
+        for times, function in zip(seconds, functions, strict=True):
             start = time.perf_counter()
             function()
-            own.append(time.perf_counter() - start)
+            times.append(time.perf_counter() - start)
     return seconds
 
 
@@ -76,19 +77,42 @@ def loading(options: Namespace) -> Iterator[Result]:
         ours = padless.build_finetuning_loader(options.tokenizer, options.batch_size, {**dataset, "shuffle": True})
         stock = _stock_loader(options, dataset["path"], options.batch_size, pad_to_longest=True)
         tokens = sum(map(ours.get_num_tokens_in_batch, ours.dataloader))
-        own, other = in_turn(*(lambda spec=spec: sum(1 for _ in spec.dataloader) for spec in (ours, stock)))
-        ratio, spread = median_ratio(other, own)
-        detail = f"{tokens / np.median(own) / 1e6:.1f} and {tokens / np.median(other) / 1e6:.2f} million tokens/s"
+        our_seconds, stock_seconds = in_turn(
+            *(lambda spec=spec: sum(1 for _ in spec.dataloader) for spec in (ours, stock))
+        )
+        ratio, spread = median_ratio(stock_seconds, our_seconds)
+        our_rate, stock_rate = (tokens / np.median(seconds) / 1e6 for seconds in (our_seconds, stock_seconds))
+        detail = f"{our_rate:.1f} and {stock_rate:.2f} million tokens/s"
         yield Result(f"Loader alone, {data.name}", "Foundry's", ratio, "x", detail, spread)
 
 
-def plan_for(lengths: np.ndarray, capacity: int, packs_a_step: int) -> Plan:
-    histogram, order = count_lengths(lengths), io.BytesIO()
-    write_by_length(lengths, histogram, order)
-    mix = Mix([LengthIndex(histogram, np.frombuffer(order.getbuffer(), "<i8"), lengths)], [1], 17)
-    packs = EpochOrder(mix, seed=17, shuffle=True, pack_tokens=capacity)
-    timeline = Timeline([Stage(Position(), 0, packs_a_step)], lambda epoch: len(packs))
-    return Plan(timeline, lambda _, places, epoch: packs.members(places, epoch), packs.sequences / len(packs))
+class PackedEpoch(Order):
+    """The shuffled packs and the steps of sequences of which only the lengths exist."""
+
+    def __init__(self, lengths: np.ndarray, capacity: int, packs_per_step: int) -> None:
+        histogram, by_length = count_lengths(lengths), io.BytesIO()
+        write_by_length(lengths, histogram, by_length)
+        index = LengthIndex(histogram, np.frombuffer(by_length.getbuffer(), "<i8"), lengths)
+        self._packs = EpochShuffle(Passes([index], [1], 17), seed=17, shuffle=True, pack_tokens=capacity)
+        self.timeline = Timeline([Stage(Position(), 0, packs_per_step)], self.size)
+        self.windows = Windows(self.timeline, self)
+
+    def size(self, epoch: int) -> int:
+        return len(self._packs)
+
+    def at(self, epoch: int, places: np.ndarray) -> Picks:
+        examples, pack_of_example = self._packs.examples_at(places, epoch)
+        return Picks(examples, places[pack_of_example])
+
+    def fingerprint(self) -> dict[str, object]:
+        return {}
+
+    def indices_per_place(self) -> float:
+        return self._packs.example_count / len(self._packs)
+
+    def count_sequences(self) -> int:
+        """Work out every step of the first epoch, and count their sequences."""
+        return sum(len(window.indices) for window in self.windows.starting_at(Position()))
 
 
 def _best_fit_decreasing(lengths: np.ndarray, capacity: int) -> int:
@@ -98,13 +122,14 @@ def _best_fit_decreasing(lengths: np.ndarray, capacity: int) -> int:
     return int((rooms < capacity).sum())
 
 
-def _busy(lengths: np.ndarray, capacity: int, packs_a_rank: int) -> float:
-    """Mean cost over the highest, on 8 ranks, in full steps."""
-    plan, loads = plan_for(lengths, capacity, 8 * packs_a_rank), []
-    for step in range(plan.timeline.epoch_size(0) // (8 * packs_a_rank)):
-        own, packs = plan.step(0, step)
-        owners = assign_ranks(lengths[own], packs, 8, packs_a_rank=packs_a_rank, tokens_a_rank=packs_a_rank * capacity)
-        loads.append(np.bincount(owners, cost(lengths[own]), 8))
+def _busy(lengths: np.ndarray, capacity: int, packs_per_rank: int) -> float:
+    """Return the mean cost of 8 ranks over the highest, in full steps."""
+    epoch, loads = PackedEpoch(lengths, capacity, 8 * packs_per_rank), []
+    limits = {"packs_per_rank": packs_per_rank, "tokens_per_rank": packs_per_rank * capacity}
+    for step in range(epoch.size(0) // (8 * packs_per_rank)):
+        sequences, packs = epoch.windows.picks(Position(0, step))
+        ranks = assign_ranks(lengths[sequences], packs, 8, **limits)
+        loads.append(np.bincount(ranks, cost(lengths[sequences]), 8))
     return float(np.mean(loads) / np.max(loads, axis=1).mean())
 
 
@@ -120,15 +145,12 @@ def packing(options: Namespace) -> Iterator[Result]:
     if options.data is None:
         openchat = np.array(json.loads((options.data_dir / "openchat_lengths.json").read_text()))
         cases.append(("OpenChat", openchat, 2048, ""))
-        plan = plan_for(openchat, 32768, 8)
-        planned = sum(len(window.sequences) for window in plan.windows(0))
-        detail = f"{planned:,} of {len(openchat):,} sequences"
-        yield Result("OpenChat at 8 x 32,768 tokens", "", plan.timeline.steps_in(0), "steps", detail)
+        epoch = PackedEpoch(openchat, 32768, 8)
+        detail = f"{epoch.count_sequences():,} of {len(openchat):,} sequences"
+        yield Result("OpenChat at 8 x 32,768 tokens", "", epoch.timeline.steps_in(0), "steps", detail)
     for name, lengths, limit, note in cases:
-        fill, best = (
-            lengths.sum() / limit / n
-            for n in (plan_for(lengths, limit, 8).timeline.epoch_size(0), _best_fit_decreasing(lengths, limit))
-        )
+        fill = lengths.sum() / limit / PackedEpoch(lengths, limit, 8).size(0)
+        best = lengths.sum() / limit / _best_fit_decreasing(lengths, limit)
         yield Result(f"Pack fill, {name} at {limit:,}", "best-fit-decreasing", fill, "%", f"{best:.2%}{note}")
-        for each in (1, 4):
-            yield Result(f"8 ranks busy, {name}, {each} x {limit:,} a rank", "", _busy(lengths, limit, each), "%")
+        for packs in (1, 4):
+            yield Result(f"8 ranks busy, {name}, {packs} x {limit:,} a rank", "", _busy(lengths, limit, packs), "%")

@@ -116,11 +116,3 @@ def trl(options: Namespace, path: str, **more: Any) -> list[str]:
     settings = {key: getattr(options, key) for key in ("model", "batch_size", "precision")}
     settings.update(path=path, folder=str(options.scratch), learning_rate=LEARNING_RATE)
     return [options.trl_python, "-m", "benchmarks.trl_contender", json.dumps({**settings, **more})]
-
-
-def on_release(options: Namespace, command: list[str]) -> list[str]:
-    folder = options.scratch / "release"
-    folder.mkdir(exist_ok=True)
-    archive = subprocess.run(["git", "archive", options.release], check=True, capture_output=True).stdout
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return ["env", f"PYTHONPATH={folder}/plugin:{folder}/registry", *command]

@@ -1,4 +1,4 @@
-"""Opens a text corpus, resumes at a step (-1 is the last) and reads on. Runs on a released padless too."""
+"""Times how long a loader of a text corpus takes to resume at the last step of an epoch."""
 
 import json
 import sys
@@ -8,19 +8,15 @@ from transformers import AutoTokenizer
 
 from padless import build_text_loader
 
-model, dataset, step = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3])
+model, dataset = sys.argv[1], json.loads(sys.argv[2])
 tokenizer = AutoTokenizer.from_pretrained(model)
 loader = build_text_loader(tokenizer, 8, dataset).dataloader
-loader.dataset.load_state_dict({**loader.dataset.state_dict(), "step": step % len(loader)})
+loader.dataset.load_state_dict({**loader.dataset.state_dict(), "step": len(loader) - 1})
 state, resumes = loader.dataset.state_dict(), []
 for _ in range(5):
     start = time.perf_counter()
     loader = build_text_loader(tokenizer, 8, dataset).dataloader
     loader.dataset.load_state_dict(state)
-    batches = iter(loader)
-    next(batches)
+    next(iter(loader))
     resumes.append(time.perf_counter() - start)
-start = time.perf_counter()
-sum(1 for _ in batches)
-seconds = {"resume": resumes, "read": [time.perf_counter() - start]}
-print(json.dumps({**seconds, "steps_per_epoch": len(loader)}))
+print(json.dumps({"seconds": resumes, "steps_per_epoch": len(loader)}))

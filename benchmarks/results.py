@@ -34,7 +34,7 @@ def median_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
 
 
 def table(results: Sequence[Result]) -> str:
-    head = ["| Measure | Against | Result (interval) | Token counts allow | Figures |", "|---|---|---|---|---|"]
+    head = ["| Measure | Against | Result (interval) | Token counts explain | Figures |", "|---|---|---|---|---|"]
     return "\n".join([*head, *(result.line() for result in results)]) + "\n"
 
 
@@ -42,15 +42,18 @@ def draw(results: Sequence[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
     shown = [result for result in reversed(results) if result.fewer_tokens]
-    figure = Figure(figsize=(9, 0.9 + 0.45 * len(shown)), layout="constrained")
+    figure = Figure(figsize=(9, 0.9 + 0.5 * len(shown)), layout="constrained")
     axes = figure.subplots()
-    labels = [f"{each.measure.removeprefix('Training, ')} against {each.against}".replace("`", "") for each in shown]
+    labels = [
+        f"{result.measure.removeprefix('Training, ')} against {result.against}".replace("`", "") for result in shown
+    ]
     labels = [textwrap.fill(label, 52) for label in labels]
-    errors = [[abs(edge(each.spread) - each.value) for each in shown] for edge in (min, max)]
-    bars = axes.barh(labels, [each.value for each in shown], xerr=errors, color="#3b75af", ecolor="#444444")
-    axes.bar_label(bars, [each.show(each.value) for each in shown], padding=4)
+    errors = [[abs(edge(result.spread) - result.value) for result in shown] for edge in (min, max)]
+    bars = axes.barh(labels, [result.value for result in shown], xerr=errors, color="#3b75af", ecolor="#444444")
+    ratios = [f"{result.show(result.value)}\n{result.fewer_tokens:.2f}x from token counts" for result in shown]
+    axes.bar_label(bars, ratios, padding=4, fontsize=9)
     axes.axvline(1, color="#999999", linewidth=1)
     axes.set_xlabel("Speed-up in real tokens a second")
-    axes.margins(x=0.15)
+    axes.margins(x=0.6)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

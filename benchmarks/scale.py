@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.data_path import plan_for
+from benchmarks.data_path import PackedEpoch
 from benchmarks.results import Result
-from benchmarks.resuming import checking, resuming
+from benchmarks.resuming import resuming
 
 _SIZES = (2_000_000, 20_000_000)
 
@@ -22,9 +22,9 @@ _SIZES = (2_000_000, 20_000_000)
 def _private_memory(process: psutil.Process) -> int:
     """Of the process and its workers, without the pages of files, which are shared and can be dropped."""
     total = 0
-    for each in (process, *process.children(recursive=True)):
+    for member in (process, *process.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
-            memory = each.memory_info()
+            memory = member.memory_info()
             total += memory.rss - memory.shared
     return total
 
@@ -78,7 +78,7 @@ def _plan_an_epoch(count: int) -> float:
     for part in np.array_split(lengths, 100):
         part[:] = draw.lognormal(5.5, 1, len(part)).clip(2, 2048)
     start = time.perf_counter()
-    planned = sum(len(window.sequences) for window in plan_for(lengths, 2048, 1024).windows(0))
+    planned = PackedEpoch(lengths, 2048, 1024).count_sequences()
     if planned != count:
         raise SystemExit(f"The epoch has {planned} of {count} sequences.")
     return time.perf_counter() - start
@@ -96,7 +96,7 @@ def _write_lines(path: Path, count: int, text: list[str]) -> None:
 
 def scale(options: Namespace) -> Iterator[Result]:
     text = " ".join(row["prompt"] for row in options.sets[-1].rows()[:3000]).split()
-    found = []
+    measured = []
     for count in _SIZES:
         path = options.scratch / "lines.txt"
         _write_lines(path, count, text)
@@ -112,16 +112,15 @@ def scale(options: Namespace) -> Iterator[Result]:
             _measure(_open_and_seek, options.model, keys, steps)
             for keys, steps in ((packed, 0), (packed, 2000), (lazy, 2000))
         ]
-        stored = sum(each.stat().st_size for each in Path(dataset["cache_dir"], "stores").rglob("*.bin")) / count
-        found.append((indexing, *runs, stored, path.stat().st_size / count))
-    (_, *small, _, _), (indexing, *large, stored, width) = found
+        stored = sum(file.stat().st_size for file in Path(dataset["cache_dir"], "stores").rglob("*.bin")) / count
+        measured.append((indexing, *runs, stored, path.stat().st_size / count))
+    (_, *small, _, _), (indexing, *large, stored, width) = measured
     between = "20 million lines against 2 million"
     detail = f"{large[0][0]:.0f} and {small[0][0]:.0f} s; a line of {width:.0f} bytes takes {stored:.0f} in the store"
     yield Result("Time to prepare text", between, large[0][0] / small[0][0], "x", detail)
     for what, a, b in zip(("while preparing", "of a rank, packed", "of a rank, `lazy`"), large, small, strict=True):
         yield Result(f"More private memory {what}", between, a[1] - b[1], "MB", f"{a[1]:,.0f} and {b[1]:,.0f} MB")
     yield Result("`lazy` indexing, one core", "", indexing, "MB/s", "20 million lines, with hashing")
-    yield from checking(options, path)
     yield from resuming(options, dataset)
     seconds, memory = _measure(_plan_an_epoch, 100_000_000)
     yield Result("Plan a packed epoch of 100 million lengths", "", seconds, "s", f"{memory / 1e3:.2f} GB")

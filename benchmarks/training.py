@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import padless
-from benchmarks.duel import duel, foundry, memory_ratio, on_release, speed_up, stock_foundry, trl
+from benchmarks.duel import duel, foundry, memory_ratio, speed_up, stock_foundry, trl
 from benchmarks.results import Result
 from benchmarks.sets import PairSet, few_shot_rows, save
 from padless.util.labels import IGNORED
 
 _TO_LONGEST, _PADDING_FREE = "Foundry, `pad_to_longest`", "TRL, `padding_free`"
 _STEPS_AGAINST_DEFAULT_PADDING = 3
+FEW_SHOT_MEASURE = "32 GSM8K rows behind 12 shots"
+FEW_SHOT_LIMIT = {"max_seq_len": 4096}
+FEW_SHOT_SIZES = {"global_train_batch_size": 32, "device_train_microbatch_size": 1}
 QWEN3 = importlib.metadata.distribution("trl").locate_file("trl/chat_templates/qwen3.jinja")
 
 
@@ -20,36 +23,38 @@ def _rows_that_fit(options: Namespace, data: PairSet) -> list[dict[str, str]]:
     """Contenders truncate in different ways."""
     rows = data.rows()
     tokens = options.tokenizer([row["prompt"] + row["response"] for row in rows], verbose=False)["input_ids"]
-    return [row for row, own in zip(rows, tokens, strict=True) if len(own) < options.max_seq_len - 2]
+    return [row for row, ids in zip(rows, tokens, strict=True) if len(ids) < options.max_seq_len - 2]
 
 
-def _first_rows(options: Namespace) -> str:
+def first_rows_file(options: Namespace) -> str:
+    """Write enough rows of the first data set for the timed steps, and return the file's path."""
     rows = _rows_that_fit(options, options.sets[0])[: options.batch_size * (options.steps + 3)]
     return save(rows, options.scratch / "first.jsonl")
 
 
-def against_release(options: Namespace) -> Iterator[Result]:
-    ours = foundry(options, {"path": _first_rows(options)}, {})
-    found = duel(options, [ours, on_release(options, ours)], [options.steps] * 2)
-    yield speed_up(options.sets[0].name, f"padless {options.release}", *found)
+def few_shot_file(options: Namespace) -> str:
+    """Write enough GSM8K rows behind 12 shots for the timed steps, and return the file's path."""
+    return save(few_shot_rows(options.data_dir, 12, 32 * (options.steps + 3)), options.scratch / "shots.jsonl")
 
 
 def against_foundry(options: Namespace) -> Iterator[Result]:
-    name, path = options.sets[0].name, _first_rows(options)
+    name, path = options.sets[0].name, first_rows_file(options)
     ours = foundry(options, {"path": path}, {})
     padded = stock_foundry(options, path, {}, device_train_microbatch_size=1, sampled=True)
     yield speed_up(
         name, "Foundry, default padding", *duel(options, [ours, padded], [_STEPS_AGAINST_DEFAULT_PADDING] * 2)
     )
-    own, other = duel(options, [ours, stock_foundry(options, path, {"pad_to_longest": True})], [options.steps] * 2)
-    yield speed_up(name, _TO_LONGEST, own, other)
-    yield memory_ratio(f"Peak memory, {name}", _TO_LONGEST, own[-1]["memory"], other[-1]["memory"])
+    our_steps, their_steps = duel(
+        options, [ours, stock_foundry(options, path, {"pad_to_longest": True})], [options.steps] * 2
+    )
+    yield speed_up(name, _TO_LONGEST, our_steps, their_steps)
+    yield memory_ratio(f"Peak memory, {name}", _TO_LONGEST, our_steps[-1]["memory"], their_steps[-1]["memory"])
 
 
 def against_trl(options: Namespace) -> Iterator[Result]:
-    path = _first_rows(options)
-    found = duel(options, [foundry(options, {"path": path}, {}), trl(options, path)], [options.steps] * 2)
-    yield speed_up(options.sets[0].name, _PADDING_FREE, *found)
+    path = first_rows_file(options)
+    timed_steps = duel(options, [foundry(options, {"path": path}, {}), trl(options, path)], [options.steps] * 2)
+    yield speed_up(options.sets[0].name, _PADDING_FREE, *timed_steps)
 
 
 def _grouped_steps(options: Namespace) -> tuple[str, list[str], str]:
@@ -88,15 +93,18 @@ def grouped_against_trl(options: Namespace) -> Iterator[Result]:
 def few_shot(options: Namespace) -> Iterator[Result]:
     if options.data is not None:
         return
-    path = save(few_shot_rows(options.data_dir, 12, 32 * (options.steps + 3)), options.scratch / "shots.jsonl")
-    limit, sizes = {"max_seq_len": 4096}, {"global_train_batch_size": 32, "device_train_microbatch_size": 1}
+    path, limit, sizes = few_shot_file(options), FEW_SHOT_LIMIT, FEW_SHOT_SIZES
     stock = stock_foundry(options, path, {**limit, "pad_to_longest": True}, sampled=True, **sizes)
-    own, other = duel(options, [foundry(options, {"path": path, **limit}, {}, **sizes), stock], [options.steps] * 2)
-    yield speed_up("32 GSM8K rows behind 12 shots", _TO_LONGEST, own, other)
-    fitting = [(a["computed"], b["computed"]) for a, b in zip(own, other, strict=True) if a["computed"] <= 4096]
+    our_steps, their_steps = duel(
+        options, [foundry(options, {"path": path, **limit}, {}, **sizes), stock], [options.steps] * 2
+    )
+    yield speed_up(FEW_SHOT_MEASURE, _TO_LONGEST, our_steps, their_steps)
+    fitting = [
+        (a["computed"], b["computed"]) for a, b in zip(our_steps, their_steps, strict=True) if a["computed"] <= 4096
+    ]
     if fitting:
         ratio = sum(theirs for _, theirs in fitting) / sum(ours for ours, _ in fitting)
-        spread, detail = [theirs / ours for ours, theirs in fitting], f"{len(fitting)} of {len(own)} steps"
+        spread, detail = [theirs / ours for ours, theirs in fitting], f"{len(fitting)} of {len(our_steps)} steps"
         yield Result("Fewer tokens behind 12 shots, where the tree fits 4,096", _TO_LONGEST, ratio, "x", detail, spread)
     # A row that fills `max_seq_len`, with as many labels as a tree of 32 rows may have.
     prompt = "".join(Path(path).read_text().splitlines()[:3])
@@ -104,7 +112,7 @@ def few_shot(options: Namespace) -> Iterator[Result]:
     ((alone,),) = duel(
         options, [foundry(options, {"path": full, **limit}, {}, **{**sizes, "global_train_batch_size": 1})], [1]
     )
-    peaks = max(step["activations"] for step in own), alone["activations"]
+    peaks = max(step["activations"] for step in our_steps), alone["activations"]
     yield memory_ratio("Activations, 32 GSM8K rows behind 12 shots", "one full row", *peaks)
 
 
