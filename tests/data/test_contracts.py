@@ -12,12 +12,14 @@ import pytest
 import padless
 from helpers import closing_streams, pairs, sequences, words, write_mds, write_rows
 from list_dataset import ListDataset, rows_with_answers
+from padless.batching import opening
 from padless.batching.opening import open_schedule
 from padless.batching.timeline import Position
 from padless.config.loader import KINDS, parse_loader
 from padless.data.dataset import Dataset
 from padless.data.examples.tokenizer import Tokenizer
-from padless.order.order import Order
+from padless.order.order import DEFAULT_ORDER, Order
+from padless.order.shuffle import ShuffledOrder
 from padless.reports import provenance
 from padless.reports.dry_run import dry_run
 from padless.reports.run import Run
@@ -60,6 +62,8 @@ CASES = {
     "streamed documents, packed": lambda: ("text", {**stream(DOCUMENTS), "packing": True}),
     "in a list": lambda: ("finetuning", {"examples": ListDataset(rows_with_answers(13, 3))}),
 }
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.fixture(params=CASES)
@@ -151,10 +155,11 @@ def test_an_order_depends_on_its_seed_and_epoch_and_makes_the_passes_that_it_cla
         return order.at(epoch, np.arange(order.size(epoch))).indices.tolist()
 
     order, bounds = run.schedule.order, run.dataset.bounds
-    assert indices(order, 1) != indices(order, 0) != indices(reseeded.schedule.order, 0)
+    if order.name == DEFAULT_ORDER:  # Another need not shuffle, or say how many passes it makes.
+        assert indices(order, 1) != indices(order, 0) != indices(reseeded.schedule.order, 0)
+        assert (order.whole_passes() is None) == bool(run.config.stages)
     assert set(indices(order, 0)) <= set(range(len(run.dataset)))
     passes = order.whole_passes()
-    assert (passes is None) == bool(run.config.stages)
     if passes:
         assert np.bincount(indices(order, 1)).tolist() == np.repeat(passes, np.diff(bounds)).tolist()
 
@@ -219,3 +224,22 @@ def test_a_saved_field_that_is_not_known_is_refused(numbers, where):
     part["renamed"] = 3
     with pytest.raises(padless.PadlessError, match=r"field `[\w.]*renamed`, which this padless does not know"):
         steps.load_state_dict({**steps.state_dict(), "fingerprint": json.dumps(fingerprint)})
+
+
+@pytest.mark.parametrize("keys", [{}, {"lazy": True}], ids=str)
+def test_another_order_neither_resumes_the_default_one_nor_ignores_its_keys(numbers, monkeypatch, keys):
+    class AsItComes(ShuffledOrder):
+        name = "as it comes"
+
+    def steps_of(**others):
+        return padless.Steps("finetuning", numbers, {**file(), "max_seq_len": 48, **others}, global_batch_size=4)
+
+    default = steps_of(**keys)
+    monkeypatch.setattr(opening, "_order_for", lambda dataset, *_: AsItComes(len(dataset), None))
+    other = steps_of(**keys)
+    other.load_state_dict(other.state_dict())
+    for steps, state in ((other, default.state_dict()), (default, other.state_dict())):
+        with pytest.raises(padless.PadlessError, match=r"order: was (default, is as|as it comes, is default)"):
+            steps.load_state_dict(state)
+    with pytest.raises(padless.PadlessError, match="as it comes order of this data cannot follow `packing`"):
+        steps_of(packing=True)

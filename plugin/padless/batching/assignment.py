@@ -141,8 +141,8 @@ class ByCost(Assignment):
         return ranks, forest
 
 
-class ByNode(Assignment):
-    """For data that a rank must fetch and tokenise. Neighbouring ranks get neighbouring rows, so nodes share shards."""
+class ByShard(Assignment):
+    """For data that a rank must fetch and tokenise. Neighbouring ranks get neighbouring rows, so they share shards."""
 
     def ranks_of(self, position: Position, picks: Picks) -> np.ndarray:
         places_by_rank = self._places_by_rank(position)
@@ -174,7 +174,7 @@ class ByNode(Assignment):
 def assignment_for(
     config: LoaderConfig, schedule: Schedule, world_size: int, *, can_ask_ranks: bool = False
 ) -> Assignment:
-    kind = ByCost if schedule.dataset.is_tokenised else ByNode
+    kind = ByCost if schedule.dataset.is_tokenised else ByShard
     return kind(config, schedule, world_size, can_ask_ranks=can_ask_ranks)
 
 

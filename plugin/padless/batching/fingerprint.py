@@ -7,12 +7,13 @@ from padless.config.loader import LoaderConfig
 from padless.data.concat import ConcatDataset
 from padless.data.sources.mds import is_same_content
 from padless.order.changes import change
-from padless.order.order import Order
+from padless.order.order import DEFAULT_ORDER, Order
 from padless.util.disk import digest
 from padless.util.json_value import JsonValue
 
 Settings = dict[str, JsonValue]
 BATCH_SIZE, WAY_OF_READING, DATA, SHARDS = "global batch size", "way of reading", "data", "content of the shards"
+ORDER = "order"  # It is left out for the default order.
 _CHECKSUMS = (DATA, "tokenizer", "templates and options", "shuffle of the installed numpy and Streaming")
 _NAMES_IN_MESSAGES = {"mix": "rows of each stream in an epoch"}
 
@@ -36,6 +37,8 @@ def settings_of(
     for fingerprint in fingerprints:
         settings.update(fingerprint.settings or {})
     settings.update(order.fingerprint())
+    if order.name != DEFAULT_ORDER:
+        settings[ORDER] = order.name
     if any(fingerprint.shards for fingerprint in fingerprints):
         settings[SHARDS] = [fingerprint.shards for fingerprint in fingerprints]
     return settings
@@ -49,6 +52,7 @@ def setting_changes(saved: Mapping[str, JsonValue], present: Settings, ignored: 
             return f"of checksum {value[:8]}"
         return value if isinstance(value, str) else json.dumps(value)
 
+    saved, present = {ORDER: DEFAULT_ORDER, **saved}, {ORDER: DEFAULT_ORDER, **present}
     return [
         change(_NAMES_IN_MESSAGES.get(name, name), shown(name, was), shown(name, present[name]))
         for name, was in saved.items()

@@ -45,7 +45,21 @@ def open_schedule(
     else:
         dataset = ConcatDataset([source.keys.name for source in config.sources], _open_datasets(config, wrapped))
         order = _order_for(dataset, config, wrapped, batch_size)
+    _check_follows_keys(order, config)
     return Schedule(config, wrapped, dataset, order, batch_size)
+
+
+def _check_follows_keys(order: Order, config: LoaderConfig) -> None:
+    is_set = {
+        "packing": config.dataset.packing,
+        "group_by_prefix": config.dataset.group_by_prefix,
+        "weight": any(source.keys.weight for source in config.sources),
+        "repeat": any(source.keys.repeat for source in config.sources),
+        "stages": bool(config.stages),
+    }
+    for key in is_set:
+        if is_set[key] and key not in order.keys_followed:
+            raise PadlessError(f"The {order.name} order of this data cannot follow `{key}`. Remove that key.")
 
 
 def _open_datasets(config: LoaderConfig, tokenizer: Tokenizer) -> list[Dataset]:
@@ -65,8 +79,6 @@ def _open_datasets(config: LoaderConfig, tokenizer: Tokenizer) -> list[Dataset]:
 def _order_for(dataset: ConcatDataset, config: LoaderConfig, tokenizer: Tokenizer, batch_size: int) -> Order:
     if dataset.is_tokenised:
         return MixedOrder.first(SourcePool(config, tokenizer, dataset), batch_size)
-    if config.dataset.packing or config.dataset.group_by_prefix:
-        raise PadlessError("`packing` and `group_by_prefix` need a dataset that is tokenised ahead. Remove them.")
     return ShuffledOrder(len(dataset), config.seed if config.dataset.shuffle else None)
 
 

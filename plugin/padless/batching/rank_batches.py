@@ -139,7 +139,7 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
         return self.split(self._collate(examples, [0] * len(examples), 0), 1, options)
 
     def layout_options(self, model: FedModel | None = None) -> LayoutOptions | None:
-        """Return those of the model that is fed, if one is known, where no trainer says which that is."""
+        """Return what the given model, or else the default one, would do with a flat row. None if there is no model."""
         model = model or default_model()
         if model is not None:
             return model.layout_options()

@@ -31,7 +31,7 @@ class LocationKeys(Keys):
     local: str | None = None
     streams: dict[str, YamlMapping] | None = None
     cache_dir: Path | None = None
-    examples: Any = None  # A `Dataset` object, which only Python can give. That class lies above the keys.
+    examples: Any = None  # A contributor's own `Dataset` object. `config` may not import that class.
 
 
 class StreamingKeys(Keys):

@@ -45,8 +45,8 @@ class Keys(BaseModel):
             raise PadlessError(_describe(error, where)) from None
 
     def given_values(self) -> YamlMapping:
-        """Return the keys that the user set, with their values."""
-        return {key: getattr(self, key) for key in self.model_fields_set}
+        """Return the keys that the user set, with their values, in an order that is the same in every process."""
+        return {key: getattr(self, key) for key in sorted(self.model_fields_set)}
 
     def given(self, *keys: str) -> list[str]:
         """Return those of `keys` that the user set."""

@@ -48,7 +48,8 @@ class Dataset(ABC):
 
     inputs: Sequence[Input]  # The files, as a record's `file` numbers them.
     keeps_groups_whole = False  # Whether the sequences of an example must stay in one microbatch.
-    is_tokenised = False  # Whether the store of its `lengths` gives the tokens too, so that any rank reads any example.
+    # Whether all its examples lie tokenised in a store. Only then can they be packed, mixed and assigned by cost.
+    is_tokenised = False
 
     @abstractmethod
     def __len__(self) -> int: ...

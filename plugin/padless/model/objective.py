@@ -69,6 +69,7 @@ class Objective(ABC):
     """A loss that is computed from `Scores`. A subclass needs only `__call__`."""
 
     needs: Needs = "logprobs"  # The pass holds the head, so it must know beforehand what to compute.
+    # What `__call__` itself divides by. With "groups", a loader that may split a group is refused.
     mean_over: MeanOver = "targets"
 
     @abstractmethod
@@ -76,7 +77,7 @@ class Objective(ABC):
         """Return this microbatch's part of the step's loss. The parts of all microbatches and ranks add up to it."""
 
     def attach(self, backbone: Backbone) -> None:  # noqa: B027
-        """Meet the model when it is wrapped, which is before it is sharded and before a checkpoint is loaded."""
+        """Set up the model, such as its dropout. A wrapper calls this before sharding and before a checkpoint loads."""
 
     def prepare(self, model: LiveModel, loaders: Sequence["RankBatches"]) -> None:  # noqa: B027
         """Do what must be done before these loaders' batches are met. All ranks call this together."""

@@ -21,11 +21,12 @@ Needs = Literal["sum", "logprobs", "score"]
 class Scores:
     """The model's scores for one microbatch, from which an objective makes a loss.
 
-    A target is a token that has a label, and a group is the sequences that one row of the data gives. A rank with too
+    A target is a token that has a label, and a group is the sequences of one example. A rank with too
     little to do gets filler, whose tensors are empty: their sum is zero, and gives every weight a gradient of zero.
 
     Attributes:
         logprobs: Each target's log-probability, with a gradient.
+        loss_sum: The targets' weighted cross-entropies, summed. An objective that `needs` the "sum" gets only this.
         sequence: For each target, the index of its sequence in the microbatch.
         weights: The weight that the data gives each target, 1 by default.
         sequence_logprobs: For each sequence, the sum of its `logprobs`, without weights and with a gradient.

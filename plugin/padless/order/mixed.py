@@ -12,7 +12,7 @@ from padless.data.prepared import PreparedDataset
 from padless.order import past_sources
 from padless.order.changes import change, describe_content, share_changes
 from padless.order.mixtures import Mixture, Share, SourceRecord
-from padless.order.order import Order, Picks
+from padless.order.order import DEFAULT_ORDER, Order, Picks
 from padless.order.planner import MixturePlanner
 from padless.order.source_pool import SourcePool
 from padless.util.errors import warn_once
@@ -26,6 +26,9 @@ class MixedOrder(Order):
     records: list[SourceRecord]  # Every source that the run has had.
     mixtures: list[Mixture]  # In order of time.
     first_batch_size: int
+
+    name = DEFAULT_ORDER
+    keys_followed = ("packing", "group_by_prefix", "weight", "repeat", "stages")
 
     @classmethod
     def first(cls, pool: SourcePool, batch_size: int) -> "MixedOrder":

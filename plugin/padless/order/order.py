@@ -9,6 +9,7 @@ import numpy as np
 # these, so that they resume as they would have gone on. Version 1 has `EpochShuffle` alone; 2 adds `Cycle` and
 # `Interleaving`.
 ORDER_VERSION = 2
+DEFAULT_ORDER = "default"  # The name of the order that each way of reading has unless a key asks for another.
 
 
 class Picks(NamedTuple):
@@ -19,8 +20,14 @@ class Picks(NamedTuple):
 
 
 class Order(ABC):
-    """An epoch is a row of places, each of which holds one index of the dataset, or a pack of them."""
+    """An epoch is a list of places, each of which holds one index of the dataset, or a pack of them.
 
+    An order that goes by length reads `ConcatDataset.records` when it is made.
+    """
+
+    name: str  # Checkpoints hold it, and refuse to resume under another.
+    # Which of `packing`, `group_by_prefix`, `weight`, `repeat` and `stages` it follows. The others are refused.
+    keys_followed: tuple[str, ...] = ()
     # Places this far apart hold neighbours in the data, so that they are best read by the same node.
     stride_of_neighbours = 1
 
@@ -41,5 +48,5 @@ class Order(ABC):
         return 1
 
     def whole_passes(self) -> list[int] | None:
-        """Return how often every epoch passes over each source, if those are whole numbers. It spares a count."""
+        """Return how often every epoch passes over each source, or None, in which case `plan` reads the order."""
         return None

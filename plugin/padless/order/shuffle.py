@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from padless.order.order import Order, Picks
+from padless.order.order import DEFAULT_ORDER, Order, Picks
 from padless.order.permutation import derive_key, permute
 
 
@@ -13,6 +13,8 @@ def shuffled(places: np.ndarray, size: int, seed: int, epoch: int) -> np.ndarray
 
 class ShuffledOrder(Order):
     """The order of one dataset whose lengths are not known. Without a `seed`, it is not shuffled."""
+
+    name = DEFAULT_ORDER
 
     def __init__(self, size: int, seed: int | None) -> None:
         self._size, self._seed = size, seed

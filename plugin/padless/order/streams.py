@@ -14,7 +14,7 @@ from streaming.base.util import number_abbrev_to_int
 from streaming.base.world import World
 
 from padless.config.loader import LoaderConfig
-from padless.order.order import Order, Picks
+from padless.order.order import DEFAULT_ORDER, Order, Picks
 from padless.order.shard_packs import ShardPacks
 from padless.util.checked import CheckedArray, make_once
 from padless.util.disk import digest
@@ -82,6 +82,8 @@ def _without_repeats(samples: np.ndarray) -> np.ndarray:
 
 class StreamOrder(Order):
     """Streaming's order. That of a long epoch is made once, into a file that the ranks and workers of a node share."""
+
+    name = DEFAULT_ORDER
 
     def __init__(self, config: LoaderConfig, samples_per_shard: Sequence[np.ndarray], batch_size: int) -> None:
         dataset, self._is_evaluation = config.dataset, config.keys.evaluation
@@ -171,6 +173,8 @@ class StreamOrder(Order):
 
 class PackedStreamOrder(StreamOrder):
     """Streaming's order of each stream's packs."""
+
+    keys_followed = ("packing",)
 
     def __init__(self, config: LoaderConfig, packs: Sequence[ShardPacks], batch_size: int) -> None:
         super().__init__(config, [stream.per_shard for stream in packs], batch_size)

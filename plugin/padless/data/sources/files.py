@@ -1,10 +1,11 @@
 """Opens a data file with the reader for its format. A new format is added to `FORMATS` and to `DataFile`."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import pyarrow as pa
 
@@ -17,20 +18,28 @@ from padless.data.sources.tables import read_table
 from padless.util.errors import PadlessError
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-    ".npy": "tokens",
+
+
+class Format(NamedTuple):
+    """How the files of one format are recognised and read. It has one of the two readers."""
+
+    extensions: tuple[str, ...]
+    read_text: Callable[[TextIO, ReadOptions], Iterator[Block]] | None = None  # Gets a decoded, decompressed stream.
+    read_binary: Callable[[Path], Iterator[Block]] | None = None
+    is_compressed_within: bool = False  # If so, the file's size says little of its rows'.
+
+
+READERS = {
+    "jsonl": Format((".jsonl", ".ndjson"), read_json),
+    "json": Format((".json",), read_json),
+    "csv": Format((".csv",), partial(read_table, usual_delimiter=",")),
+    "tsv": Format((".tsv",), partial(read_table, usual_delimiter="\t")),
+    "text": Format((".txt", ".text", ".md"), read_text),
+    "parquet": Format((".parquet",), read_binary=read_parquet, is_compressed_within=True),
+    "arrow": Format((".arrow", ".feather"), read_binary=read_arrow),
 }
+# By extension. Arrays of tokens have no rows, and are read by `TokenArray`.
+FORMATS = {extension: name for name, format in READERS.items() for extension in format.extensions} | {".npy": "tokens"}
 
 
 def format_of(path: Path) -> str | None:
@@ -74,21 +83,24 @@ class DataFile:
 
     @property
     def size(self) -> int | None:
-        if self.compression or self.format == "parquet":
+        if self.compression or READERS[self.format].is_compressed_within:
             return None
         return self.path.stat().st_size
 
     def blocks(self) -> Iterator[Block]:
+        reader = READERS[self.format]
+        if reader.read_binary and self.compression:
+            raise PadlessError(
+                f"{self.name} is {self.format}, which is not read through {self.compression}. Unpack it."
+            )
         try:
-            if self.format == "parquet":
-                yield from read_parquet(self.path)
-            elif self.format == "arrow":
-                yield from read_arrow(self.path)
-            else:
+            if reader.read_binary:
+                yield from reader.read_binary(self.path)
+            elif reader.read_text:
                 stream = pa.input_stream(str(self.path), compression=self.compression)
                 with _NamedText(stream, codec_for(self.options.encoding), "surrogateescape") as file:
                     file.name = self.name
-                    yield from self._text_blocks(file)
+                    yield from reader.read_text(file, self.options)
         except UnicodeError:
             raise PadlessError(f"{self.name}: {wrong_encoding(self.options.encoding)}") from None
         except (OSError, pa.ArrowException) as error:
@@ -96,12 +108,3 @@ class DataFile:
                 f"Cannot read {self.name} as {self.compression or self.format}: {error}. Check that the file is "
                 "whole, and that its extension or `format` is right."
             ) from error
-
-    def _text_blocks(self, file: TextIO) -> Iterator[Block]:
-        if self.format == "csv":
-            return read_table(file, self.options, usual_delimiter=",")
-        if self.format == "tsv":
-            return read_table(file, self.options, usual_delimiter="\t")
-        if self.format == "text":
-            return read_text(file, self.options)
-        return read_json(file, self.options)

@@ -24,7 +24,10 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 class Block(NamedTuple):
-    """Consecutive rows of one input. They are parsed only when `rows` is called, which another process may do."""
+    """Consecutive rows of one input, which are parsed only when `rows` is called.
+
+    Another process may call it, so it must be picklable, and every process must cut an input into the same blocks.
+    """
 
     size: int  # In bytes, roughly.
     rows: Callable[[], Iterable[Row]]

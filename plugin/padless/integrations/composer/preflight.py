@@ -26,9 +26,9 @@ def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
     model = str((config.get("model") or {}).get("name"))
     for role, loader in loaders_of(config).items():
         where = key_of(role)
-        has_pairs = loader.get("name") == "padless_preference"
-        if has_pairs != (model in PAIR_MODELS) and _is_known(model):
-            remedy = whole_groups_error() if has_pairs else not_pairs_error()
+        loads_pairs = loader.get("name") == "padless_preference"
+        if loads_pairs != (model in PAIR_MODELS) and _is_known(model):
+            remedy = whole_groups_error() if loads_pairs else not_pairs_error()
             raise PadlessError(f"`{where}` does not suit `{model}`. {remedy}")
         if loader.get("name") not in LOADERS:
             _check_stock_loader(loader, model, where)

@@ -34,16 +34,23 @@ class KernelCall(NamedTuple):
 class Kernel(Protocol):
     """One implementation of both passes of causal attention over a tree.
 
-    Throughout this package, `lse` is the log-sum-exp of each query's scores, as `[heads, tokens]`.
+    Throughout this package, `lse` is the log-sum-exp of each query's scores, as `[heads, tokens]` and in fp32 at
+    least. A kernel must serve any tree, and keys with fewer heads. `ByNode` does that for any fused operator.
     """
 
     name: str
 
     def supports(self, query: Tensor, options: AttentionOptions) -> bool:
-        """Tell whether the kernel can run with these options, on the query's device, dtype and head size."""
+        """Tell whether the kernel can run with these options, on the query's device, dtype and head size.
+
+        Each pass asks again, and `verify` asks with a query of one token.
+        """
 
     def forward(self, call: KernelCall) -> tuple[Tensor, Tensor]:
         """Return the output and the `lse`."""
 
     def backward(self, call: KernelCall, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
-        """Return the gradients of the inputs, given the output's. A query's weights are `exp(score - lse)`."""
+        """Return the gradients of the inputs, given the output's. A query's weights are `exp(score - lse)`.
+
+        `output` and `lse` may include attention sinks, so use them as they are given.
+        """
