@@ -34,7 +34,7 @@ def pairs(options: Namespace) -> Iterator[Result]:
     ours = foundry(
         options, {"path": path}, {"name": "padless_dpo"}, loader="padless_preference", optimizer=optimizer, **keys
     )
-    theirs = trl(options, path, batch_size=_PAIRS, learning_rate=_LEARNING_RATE, has_pairs=True)
+    theirs = trl(options, path, batch_size=_PAIRS, learning_rate=_LEARNING_RATE, is_dpo=True)
     own, other = duel(options, [ours, theirs], [options.steps] * 2)
     counted = (
         [{**step, "seconds": step["seconds"] + step["reference_seconds"] / (options.steps + 1)} for step in steps]

@@ -58,7 +58,7 @@ keys = {
 }
 # As the file has it. In transformers 5, `AutoTokenizer` splits some spaces before a digit in another way.
 parts = {"processing_class": PreTrainedTokenizerFast.from_pretrained(settings["model"]), "callbacks": [TakeTurns()]}
-if settings.get("has_pairs"):
+if settings.get("is_dpo"):
     model, config, start = load(), DPOConfig(precompute_ref_log_probs=True, **keys), TURNS.now()
     trainer = OnGivenTokens(model, args=config, train_dataset=Dataset.from_list(rows), **parts)
     TakeTurns.reference_seconds = TURNS.now() - start
