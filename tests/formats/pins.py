@@ -18,8 +18,12 @@ def read_pin(name):
 
 
 def parsed(state):
-    """Returns the state with its JSON text parsed, since the order of a source's keys in that text may vary."""
-    return {**state, "fingerprint": json.loads(state["fingerprint"])}
+    """Returns the state with its JSON text parsed, and without what only names the run or the release's rules."""
+    fingerprint = json.loads(state["fingerprint"])
+    for name in ("rules for chats", "rules for tokens", "holdout_by", "ignore_fields", "special_tokens"):
+        fingerprint.pop(name, None)
+    fingerprint["history"].pop("origin")
+    return {**state, "fingerprint": fingerprint}
 
 
 def copy_inputs():

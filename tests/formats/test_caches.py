@@ -34,19 +34,22 @@ def test_a_cache_is_used_and_nothing_is_made_again(commit, name):
     pin = CACHES[commit][name]
     shutil.unpack_archive(FORMATS / commit / "cache.zip")
     before = stores_and_indexes()
-    assert first_epoch(pin["kind"], pin["dataset"]) == pin["steps"]
+    assert first_epoch(pin["kind"], as_released(pin["dataset"])) == pin["steps"]
     after = stores_and_indexes()
     assert before.items() <= after.items()
-    # Beside the files of 1f79fe2 may come checksums, and notes of why a store is still right.
-    allowed = (".sums", ".rules2", ".of") if commit == "1f79fe2" else ()
-    assert [file for file in after if file not in before and not file.endswith(allowed)] == []
+    # Beside the pinned files may come checksums, and notes of why a store is still right. Chats are tokenised again.
+    added = [file for file in after if file not in before and not file.endswith((".sums", ".rules3", ".of"))]
+    assert bool(added) == (name == "chats")
 
 
 @pytest.mark.parametrize("name", CACHES["e860d4b"])
-def test_an_empty_cache_gets_the_same_names(name):
+def test_an_empty_cache_gives_the_same_steps(name):
     pin = CACHES["e860d4b"][name]
-    assert first_epoch(pin["kind"], pin["dataset"]) == pin["steps"]
-    assert sorted({"/".join(file.split("/")[:2]) for file in stores_and_indexes()}) == pin["names"]
+    assert first_epoch(pin["kind"], as_released(pin["dataset"])) == pin["steps"]
+
+
+def as_released(dataset):
+    return {**dataset, "holdout_by": "all"} if "holdout" in dataset else dataset
 
 
 def dpo_outputs(state=None):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from padless.config.loader import LoaderConfig
 from padless.data.concat import ConcatDataset
+from padless.data.examples.encoder import RULES_VERSION
 from padless.data.sources.mds import is_same_content
 from padless.order.changes import change
 from padless.order.order import DEFAULT_ORDER, Order
@@ -14,6 +15,8 @@ from padless.util.json_value import JsonValue
 Settings = dict[str, JsonValue]
 BATCH_SIZE, WAY_OF_READING, DATA, SHARDS = "global batch size", "way of reading", "data", "content of the shards"
 ORDER = "order"  # It is left out for the default order.
+RULES = "rules for tokens"
+HOLDOUT_BY = "holdout_by"  # An entry for each source with `holdout`.
 _CHECKSUMS = (DATA, "tokenizer", "templates and options", "shuffle of the installed numpy and Streaming")
 _NAMES_IN_MESSAGES = {"mix": "rows of each stream in an epoch"}
 
@@ -34,6 +37,9 @@ def settings_of(
         WAY_OF_READING: fingerprints[0].way_of_reading,
         DATA: digest([part for fingerprint in fingerprints for part in fingerprint.content]),
     }
+    settings[RULES] = RULES_VERSION
+    if hashed := [source.dataset.holdout_by for source in config.sources if source.dataset.holdout]:
+        settings[HOLDOUT_BY] = hashed
     for fingerprint in fingerprints:
         settings.update(fingerprint.settings or {})
     settings.update(order.fingerprint())
@@ -56,7 +62,7 @@ def setting_changes(saved: Mapping[str, JsonValue], present: Settings, ignored: 
     return [
         change(_NAMES_IN_MESSAGES.get(name, name), shown(name, was), shown(name, present[name]))
         for name, was in saved.items()
-        if name in present and name not in (SHARDS, *ignored) and present[name] != was
+        if name in present and name not in (SHARDS, RULES, *ignored) and present[name] != was
     ]
 
 

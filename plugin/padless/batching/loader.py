@@ -1,5 +1,6 @@
 """A torch `DataLoader` over a rank's batches, which makes them ahead of the training loop."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from padless.batching.flat import Batch
 from padless.batching.metadata import METADATA, with_host_copy
 from padless.batching.rank_batches import RankBatches
 from padless.batching.timeline import Position
-from padless.data.warnings import row_warnings
+from padless.data.warnings import lost_rows, row_warnings
 from padless.util.errors import warn_once
 
 
@@ -51,11 +52,20 @@ class BatchLoader(DataLoader[Batch]):
 
     def read(self, first: Position, end: int) -> Iterator[Batch]:
         """Yield the batches from `first` up to the step `end` of its epoch."""
+        totals = Counter[str]()
         for batch in self._make(first, end):
             if counts := batch[METADATA].counts:
+                totals.update(counts)
                 for entry, message in row_warnings(counts).items():
                     warn_once(f"In the first batch that has any, {message}", entry)
+                if lost := lost_rows(counts):
+                    subject = f"lost rows of loader {id(self)}"
+                    warn_once(
+                        f"In the first batch that lost any: {lost} The end of the epoch gives the totals.", subject
+                    )
             yield with_host_copy(batch)
+        if lost := lost_rows(totals):
+            warn_once(f"In epoch {first.epoch} from step {first.step + 1}, on this rank: {lost}")
 
     def _make(self, first: Position, end: int) -> Iterator[Batch]:
         batches = self.dataset

@@ -37,6 +37,7 @@ class BatchMetadata:
     is_skipped: bool = False  # Whether `skip_steps` names the batch's step.
     origins: np.ndarray | None = None  # In a whole batch, each example's `file` in its source, `row` and `start`.
     indices: list[int] | None = None  # In a part of a batch, where its sequences stand in the whole.
+    margins: list[float] | None = None  # That of each example of the whole batch, where any has one.
     host_copy: HostCopy | None = None
     # A model multiplies its part of the step's loss by this, to undo what the trainer will do to the loss.
     loss_scale: float = 1.0
@@ -91,6 +92,7 @@ class BatchMetadata:
             values = getattr(self, name)
             setattr(selected, name, [values[index] for index in indices])
         selected.keeps_groups_whole, selected.indices = self.keeps_groups_whole, indices
+        selected.margins = self.margins
         return selected
 
     def replace(self, **values: object) -> "BatchMetadata":

@@ -29,7 +29,12 @@ if TYPE_CHECKING:
 
 
 def open_schedule(
-    config: LoaderConfig, tokenizer: "PreTrainedTokenizerBase", batch_size: int, *, may_download: bool = False
+    config: LoaderConfig,
+    tokenizer: "PreTrainedTokenizerBase",
+    batch_size: int,
+    *,
+    may_download: bool = False,
+    reopened: Schedule | None = None,
 ) -> Schedule:
     """Open a loader's data, tokenising it if that is done ahead, and return the schedule of a new run.
 
@@ -38,10 +43,13 @@ def open_schedule(
         tokenizer: That of the model.
         batch_size: The places of a step, over all ranks.
         may_download: Allows a pass over remote streams, for the lengths that packing needs.
+        reopened: An earlier schedule of the same loader, whose cache of shards is kept.
     """
     wrapped = Tokenizer(tokenizer)
     if config.dataset.is_streamed:
-        dataset, order = _open_streams(config, wrapped, batch_size, may_download=may_download)
+        keys, earlier = config.dataset, reopened and reopened.dataset
+        rows = earlier.rows if isinstance(earlier, Streams) else StreamRows(keys.stream_keys().values(), keys.cache)
+        dataset, order = _open_streams(config, wrapped, rows, batch_size, may_download=may_download)
     else:
         dataset = ConcatDataset([source.keys.name for source in config.sources], _open_datasets(config, wrapped))
         order = _order_for(dataset, config, wrapped, batch_size)
@@ -83,10 +91,9 @@ def _order_for(dataset: ConcatDataset, config: LoaderConfig, tokenizer: Tokenize
 
 
 def _open_streams(
-    config: LoaderConfig, tokenizer: Tokenizer, batch_size: int, *, may_download: bool
+    config: LoaderConfig, tokenizer: Tokenizer, rows: StreamRows, batch_size: int, *, may_download: bool
 ) -> tuple[ConcatDataset, Order]:
     keys = config.dataset
-    rows = StreamRows(keys.stream_keys().values(), keys.cache)
     from padless.order.streams import PackedStreamOrder, StreamOrder  # Streaming is optional, and slow to import.
 
     warn_of_unread_keys([(keys, rows.inputs)])

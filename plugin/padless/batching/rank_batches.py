@@ -1,8 +1,10 @@
 """One rank's batches, by epoch and step. `Steps` and Composer's `DataSpec` both read them from here."""
 
 import contextlib
+import json
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +13,9 @@ import torch
 from padless.batching.assignment import assignment_for
 from padless.batching.collators import Collator, collator_factory, filler
 from padless.batching.distributed import all_finish_together, has_peers
+from padless.batching.earlier_rules import corrected_row_error, corrections_in, hashes_whole_rows
 from padless.batching.fed_model import FedModel, default_model
+from padless.batching.fingerprint import RULES
 from padless.batching.first_rows import check_first_rows
 from padless.batching.flat import LOSS_WEIGHTS, Batch, is_flat
 from padless.batching.layout import LayoutOptions
@@ -19,16 +23,21 @@ from padless.batching.metadata import METADATA, BatchMetadata
 from padless.batching.microbatches import Splitter
 from padless.batching.opening import open_schedule
 from padless.batching.ranks import count_data_ranks
-from padless.batching.state import OBJECTIVE, LoaderState, Wording, fingerprint_at, load_state, state_of
+from padless.batching.state import OBJECTIVE, STATE_KEY, LoaderState, Wording, fingerprint_at, load_state, state_of
 from padless.batching.timeline import Position
 from padless.config.loader import LoaderConfig
 from padless.data.examples.encoded import Example
+from padless.data.leaks import ReadFiles, common_files, files_of
 from padless.data.warnings import store_warnings
 from padless.util.errors import PadlessError, warn_once
 from padless.util.json_value import JsonValue
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+# The loaders that have a `holdout`. Those of one file must set the same rows aside, whatever a checkpoint says of that.
+_with_holdout: "weakref.WeakSet[RankBatches]" = weakref.WeakSet()
 
 
 def make_batch(
@@ -45,6 +54,8 @@ def make_batch(
         metadata.sources = [sources[number] for number in metadata.examples]
         metadata.is_first = [index == 0 for group in groups for index in range(len(group))]
         metadata.repeated = [common for example in examples for _, common in ((0, 0), *example.forks)]
+        if any(example.margin for example in examples):
+            metadata.margins = [example.margin for example in examples]
     if any(sequence.weights is not None for sequence in sequences):
         if not is_flat(batch):
             raise weights_need_flat_rows()
@@ -99,6 +110,11 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
         self.objective_state: dict[str, JsonValue] | None = None
         self.prepared_state: dict[str, JsonValue] | None = None
         self._lock = threading.Lock()  # The schedule keeps what it has last worked out.
+        self._awaits_corrections = False  # Whether it has resumed from earlier rules, on rows that are yet unread.
+        self._has_holdout_of_checkpoint = False
+        if any(source.dataset.holdout for source in config.sources):
+            _with_holdout.add(self)
+            self._align_holdouts()
 
     def __len__(self) -> int:
         return self.steps_in(self.schedule.resumed_at.epoch)
@@ -119,6 +135,8 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
         with self._lock:
             part = self.assignment.read(position, data_rank)
             batch = self._collate(part.examples, part.sources, position.epoch)
+        if self._awaits_corrections and (causes := corrections_in(part.counts or ())):
+            raise corrected_row_error(causes)
         metadata: BatchMetadata = batch[METADATA]
         metadata.origins, metadata.counts = part.origins, part.counts
         metadata.rank_loads, metadata.step = part.rank_loads, part.step
@@ -150,16 +168,50 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
         """Return the state that resumes at this step."""
         with self._lock:
             fingerprint = fingerprint_at(self.schedule, position)
+        if self._awaits_corrections:
+            del fingerprint[RULES]
         if self.objective_state:
             fingerprint[OBJECTIVE] = self.objective_state
         return state_of(fingerprint, position)
 
     def load_state(self, state: object, wording: Wording) -> Position:
         """Go on from a saved state, and return its next step."""
+        if self in _with_holdout and isinstance(state, Mapping) and STATE_KEY in state:
+            self._has_holdout_of_checkpoint = hashes_whole_rows(json.loads(state["fingerprint"]))
+            if self._has_holdout_of_checkpoint:
+                self._hash_whole_rows()
+                self._align_holdouts()
         with self._lock:
             saved = load_state(state, self.schedule, self.config.dataset, wording)
+        self._awaits_corrections = self.config.dataset.on_change != "continue" and not saved.corrections.is_complete
         self.objective_state = saved.fingerprint.get(OBJECTIVE) or self.objective_state
         return saved.position
+
+    def files(self) -> list[ReadFiles]:
+        """Return the files of each source, with its keys."""
+        return files_of(self.config, self.schedule.dataset)
+
+    def _align_holdouts(self) -> None:
+        """Make each evaluation loader follow a training loader of its files that has taken a checkpoint's holdout."""
+        loaders = list(_with_holdout)
+        for resumed in (loader for loader in loaders if loader._has_holdout_of_checkpoint):
+            trained = [file for source in resumed.files() for file in source.inputs]
+            for loader in loaders:
+                files = [file for source in loader.files() for file in source.inputs]
+                if loader.config.keys.evaluation and any(common_files(trained, files)):
+                    loader._hash_whole_rows()
+
+    def _hash_whole_rows(self) -> None:
+        config = self.config.with_holdout_by_all_fields()
+        if config == self.config:
+            return
+        with self._lock:
+            earlier, self.config = self.schedule, config
+            self.schedule = open_schedule(
+                config, self.tokenizer, earlier.batch_size, may_download=True, reopened=earlier
+            )
+            self.schedule.set_length(earlier.duration, earlier.subset)
+            self.assignment = assignment_for(config, self.schedule, self.data_ranks, can_ask_ranks=has_peers())
 
     def _collate(self, examples: list[Example], sources: list[int], epoch: int) -> Batch:
         return make_batch(examples, sources, self.collator, epoch, keeps_groups_whole=self.keeps_groups_whole)

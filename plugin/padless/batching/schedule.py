@@ -30,6 +30,7 @@ class Schedule:
         timeline: The places of each step. It is a new object after each change.
         windows: The indices of each step.
         batch_size: The present global batch size. `timeline` has that of each step.
+        duration, subset: What `set_length` was last given.
         resumed_at: The first step of the present settings.
     """
 
@@ -40,8 +41,8 @@ class Schedule:
         self._config, self._tokenizer = config, tokenizer
         self._first_dataset, self._first_order = dataset, order
         self._planned_stages = [PlannedStage(at=stage.at, weights=stage.weights) for stage in config.stages]
-        self._duration: Time | None = None
-        self._subset = 0
+        self.duration: Time | None = None
+        self.subset = 0
         self.start_afresh()
 
     @cached_property
@@ -118,7 +119,7 @@ class Schedule:
                 "the YAML nor in the cache. Resume once with the old data, save a checkpoint, and change it then."
             )
         self._past, self.resumed_at = past, position
-        stages = [stage._replace(subset=self._subset) if stage.subset is None else stage for stage in past.stages]
+        stages = [stage._replace(subset=self.subset) if stage.subset is None else stage for stage in past.stages]
         self._follow(past.model_copy(update={"stages": stages}))
         position = self.timeline.normalised(position)
         self._skip_steps_after(self.timeline.steps_before(position))
@@ -129,8 +130,8 @@ class Schedule:
 
     def set_length(self, duration: Time | None, subset: int, position: Position | None = None) -> None:
         """Take `max_duration` and `train_subset_num_batches`, or 0 for none. All before `position` stays as it was."""
-        moves_steps = subset != self._subset or (duration != self._duration and bool(self._planned_stages))
-        self._duration, self._subset = duration, subset
+        moves_steps = subset != self.subset or (duration != self.duration and bool(self._planned_stages))
+        self.duration, self.subset = duration, subset
         if moves_steps and position is None:
             self.resume(self._past, self.resumed_at)
         elif moves_steps and position is not None:
@@ -174,12 +175,12 @@ class Schedule:
 
     def _has_other_steps(self) -> bool:
         last = self._history.stages[-1]
-        return (last.batch_size, last.subset) != (self.batch_size, self._subset)
+        return (last.batch_size, last.subset) != (self.batch_size, self.subset)
 
     def _add_stage(self, position: Position, history: History, tokens: int = 0) -> None:
         """Begin a stage at this step, with the present batch size and the last mixture of `history`."""
         mixture = max(0, len(history.mixtures) - 1)
-        stage = Stage(position, self.timeline.first_place(position), self.batch_size, mixture, tokens, self._subset)
+        stage = Stage(position, self.timeline.first_place(position), self.batch_size, mixture, tokens, self.subset)
         self._follow(history.model_copy(update={"stages": [*history.stages, stage]}))
 
     def _go_on_mixing(self, position: Position) -> None:
@@ -227,9 +228,9 @@ class Schedule:
             return Time(self.timeline.steps_before(Position(int(time.amount), 0)), "ba")
         if time.unit != "dur":
             return time
-        if self._duration is None or self._duration.unit == "sp":
+        if self.duration is None or self.duration.unit == "sp":
             return None
-        whole = self._in_steps_or_tokens(self._duration)
+        whole = self._in_steps_or_tokens(self.duration)
         return whole and Time(int(round(time.amount * whole.amount, 6)), whole.unit)
 
 

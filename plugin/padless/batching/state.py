@@ -7,12 +7,22 @@ from typing import NamedTuple, TypedDict
 
 from pydantic import ValidationError
 
-from padless.batching.fingerprint import BATCH_SIZE, DATA, SHARDS, Settings, setting_changes, shard_changes
+from padless.batching.earlier_rules import Corrections, describe, find_corrections, has_earlier_rules
+from padless.batching.fingerprint import (
+    BATCH_SIZE,
+    DATA,
+    HOLDOUT_BY,
+    RULES,
+    SHARDS,
+    Settings,
+    setting_changes,
+    shard_changes,
+)
 from padless.batching.history import History
 from padless.batching.schedule import Schedule
-from padless.batching.timeline import Position
+from padless.batching.timeline import Position, Stage
 from padless.config.dataset import DatasetConfig
-from padless.data.prepared import CHAT_RULES
+from padless.data.examples.encoder import RULES_VERSION
 from padless.order.changes import change
 from padless.order.mixed import MixedOrder
 from padless.order.order import ORDER_VERSION
@@ -22,6 +32,7 @@ from padless.util.errors import PadlessError, warn_once
 STATE_VERSION = 1
 STATE_KEY = "padless_state_version"
 HISTORY, OBJECTIVE = "history", "reference"  # Keys that a saved fingerprint has beside the settings.
+_OPTIONAL_KEYS = (HISTORY, OBJECTIVE, SHARDS, HOLDOUT_BY, "rules for chats")
 
 
 class LoaderState(TypedDict):
@@ -83,17 +94,26 @@ class SavedRun:
                 raise _unknown_field(".".join(map(str, (HISTORY, *fault["loc"])))) from None
             raise PadlessError(f"The saved history of the run is damaged: {fault['msg']}.") from None
 
+    @cached_property
+    def corrections(self) -> Corrections:
+        """Why today's rules give some rows other tokens than the saved run's."""
+        return (
+            find_corrections(self._schedule.dataset) if has_earlier_rules(self.fingerprint) else Corrections([], True)
+        )
+
     def changes(self, batch_size_key: str = "global_train_batch_size") -> Changes:
         """Compare the saved run with the present one."""
         saved, schedule = self.fingerprint, self._schedule
         # A mixed order compares its sources one by one.
-        ignored = (BATCH_SIZE, DATA, "mix", CHAT_RULES) if isinstance(schedule.order, MixedOrder) else (BATCH_SIZE,)
+        ignored = (BATCH_SIZE, DATA, "mix", HOLDOUT_BY) if isinstance(schedule.order, MixedOrder) else (BATCH_SIZE,)
         refused = setting_changes(saved, schedule.settings, ignored)
         refused = refused or shard_changes(saved, schedule.settings, schedule.dataset)
-        unknown = saved.keys() - {*schedule.settings, HISTORY, OBJECTIVE, CHAT_RULES, SHARDS}
+        unknown = saved.keys() - {*schedule.settings, *_OPTIONAL_KEYS}
+        if saved.get(RULES, 0) > RULES_VERSION:
+            unknown.add(RULES)
         if unknown and not refused:
             raise _unknown_field(min(unknown))
-        changes = Changes(refused, [] if refused else self._mixture_changes())
+        changes = Changes(refused, [] if refused else self._data_changes())
         if saved[BATCH_SIZE] != schedule.batch_size:
             sizes = [size * self._keys.replication for size in (saved[BATCH_SIZE], schedule.batch_size)]
             # Streaming's other methods make the order of whole batches.
@@ -103,15 +123,24 @@ class SavedRun:
 
     def resume(self) -> None:
         """Make the schedule go on from the saved run, whose changes the caller has accepted."""
-        self._schedule.resume(_with_run_id(self.history, self.fingerprint), self.position)
+        history = _with_run_id(self.history, self.fingerprint)
+        if self._keys.is_streamed and self._keys.packing and self.position.step and self.corrections.causes:
+            # Other lengths make other packs, so a place no longer says which rows were seen. The epoch's packs begin
+            # again, which loses none.
+            again = Stage(self.position, 0, self._schedule.batch_size)
+            history = history.model_copy(update={"stages": [*history.stages, again]})
+        self._schedule.resume(history, self.position)
 
-    def _mixture_changes(self) -> list[str]:
-        saved, present = self.fingerprint, self._schedule.settings
-        changes = self._schedule.mixture_changes(self.history)
-        if changes and saved[DATA] != present[DATA] and CHAT_RULES in present and CHAT_RULES not in saved:
+    def _data_changes(self) -> list[str]:
+        saved, schedule = self.fingerprint, self._schedule
+        changes = schedule.mixture_changes(self.history)
+        if not schedule.dataset.is_tokenised:
+            return [describe(self.corrections.causes)] if self.corrections.causes else []
+        if changes and saved[DATA] != schedule.settings[DATA] and has_earlier_rules(saved):
+            causes = "; ".join(self.corrections.causes) or "see CHANGELOG.md"
             changes.append(
                 "If your files are the same, the cause is a correction: the padless that wrote this misread some of "
-                "these chats, such as their reasoning, stop tokens or flags, and that reading cannot be restored."
+                f"these rows, and that reading cannot be restored ({causes})."
             )
         return changes
 

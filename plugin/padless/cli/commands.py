@@ -4,11 +4,12 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from padless.cli.host import Host
-from padless.cli.runs import open_run
-from padless.cli.saved_runs import run_folder, with_history
+from padless.cli.runs import loader_config, open_run
+from padless.cli.saved_runs import has_holdout_of_whole_rows, run_folder, with_history
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import ScoringKeys
 from padless.data.examples.encoded import TOKEN_ENTRIES
+from padless.data.leaks import check_holdout, files_of
 from padless.evaluation.predictions import score_file
 from padless.reports import plots, printing, provenance
 from padless.reports.architecture import architecture_warnings
@@ -50,12 +51,8 @@ def plan(options: Namespace, host: Host) -> Outcome:
         run.dataset.stores()  # Local data is measured unasked.
     report = dry_run(run, options.rows or (10_000 if options.json else 10))
     report["warnings"] += architecture_warnings(config.get("model") or {}, is_flat=not run.config.is_padded)
-    if not (options.loader or _is_remote(run)) and report["rows"] <= _MOST_ROWS_COMPARED_UNASKED:
-        try:
-            local_runs = {role: other for role, other in _eval_runs(config).items() if not _is_remote(other)}
-            report["warnings"] += overlap_warnings(run, local_runs)
-        except PadlessError as error:
-            report["warnings"].append(f"An eval loader cannot be read: {error}")
+    if not (options.loader or _is_remote(run)):
+        report["warnings"] += _compare_with_eval_loaders(run, config, report["rows"])
     if options.plot:
         plots.plot_plan(report, options.plot)
     return report, printing.plan_lines(report)
@@ -110,7 +107,10 @@ def score(options: Namespace, host: Host) -> Outcome:
 
 
 def evaluate(options: Namespace, host: Host) -> Outcome:
-    results = host.evaluate(_yaml(options, host), options.checkpoint)
+    config = _yaml(options, host)
+    if options.checkpoint and has_holdout_of_whole_rows(config, options.checkpoint):
+        config = TrainingYaml(options.config, [*options.overrides, "train_loader.dataset.holdout_by=all"], host)
+    results = host.evaluate(config, options.checkpoint)
     return results, printing.score_lines(results)
 
 
@@ -121,6 +121,18 @@ def _yaml(options: Namespace, host: Host) -> TrainingYaml:
 def _chosen_run(config: TrainingYaml, options: Namespace) -> Run:
     run = open_run(config, config.roles(options.loader or "train")[0], options.world_size)
     return with_history(run, config, options.checkpoint)
+
+
+def _compare_with_eval_loaders(run: Run, config: TrainingYaml, row_count: int) -> list[str]:
+    """Refuse a `holdout` that does not match, and warn of rows that training and evaluation both have."""
+    try:
+        eval_runs = {role: other for role, other in _eval_runs(config).items() if not _is_remote(other)}
+    except PadlessError as error:
+        return [f"An eval loader cannot be read: {error}"]
+    trained = files_of(loader_config(config, "train"), run.dataset)
+    for role, other in eval_runs.items():
+        check_holdout(trained, files_of(other.config, other.dataset), f"The loader `{role}`")
+    return overlap_warnings(run, eval_runs) if row_count <= _MOST_ROWS_COMPARED_UNASKED else []
 
 
 def _eval_runs(config: TrainingYaml, *, may_download: bool = False) -> dict[str, Run]:

@@ -4,15 +4,21 @@ from padless.batching.opening import open_schedule
 from padless.batching.ranks import count_data_ranks
 from padless.cli.run_config import key_of, loaders_of, parse, run_keys
 from padless.cli.training_yaml import TrainingYaml
+from padless.config.loader import LoaderConfig
 from padless.config.times import parse_duration
 from padless.data.examples.tokenizer import Tokenizer
 from padless.reports.run import Run
 from padless.util.errors import PadlessError
 
 
+def loader_config(yaml: TrainingYaml, role: str) -> LoaderConfig:
+    """Return a loader's keys, with what it must know of the run."""
+    return parse({**run_keys(yaml, role), **loaders_of(yaml)[role]}, key_of(role), yaml.host)
+
+
 def open_run(yaml: TrainingYaml, role: str, world_size: int, *, may_download: bool = False) -> Run:
     """Open a loader as a new run on so many ranks would. `may_download` allows a pass over remote streams."""
-    config = parse({**run_keys(yaml, role), **loaders_of(yaml)[role]}, key_of(role), yaml.host)
+    config = loader_config(yaml, role)
     replication = config.dataset.replication
     if world_size == 1:
         world_size = replication  # The fewest that the loader can run on.

@@ -11,10 +11,13 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from padless.batching.earlier_rules import hashes_whole_rows
 from padless.batching.fingerprint import BATCH_SIZE, WAY_OF_READING
+from padless.batching.opening import open_schedule
 from padless.batching.state import SavedRun
 from padless.batching.timeline import Position
 from padless.cli.checkpoints import loader_state_in
+from padless.cli.runs import loader_config
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.keys import as_dict
 from padless.data.sources.downloads import local_copy, names_in
@@ -31,11 +34,12 @@ def with_history(run: Run, config: TrainingYaml, checkpoint: str | None, *, has_
     if run.config.keys.evaluation:
         return run
     if checkpoint or config.saved_order:
-        saved: SavedRun | None = _named_run(run, config, checkpoint)
+        match: tuple[Run, SavedRun] | None = _named_run(run, config, checkpoint)
     else:
-        saved = _latest_run_in(run_folder(config), run, has_trained=has_trained)
-    if saved is None:
+        match = _latest_run_in(run_folder(config), run, has_trained=has_trained)
+    if match is None:
         return run
+    run, saved = match
     saved.resume()
     run.schedule.reopen_past_sources()
     return dataclasses.replace(run, is_as_trained=True)
@@ -57,20 +61,29 @@ def run_folder(config: TrainingYaml) -> str | None:
     return None
 
 
-def _named_run(run: Run, config: TrainingYaml, checkpoint: str | None) -> SavedRun:
+def has_holdout_of_whole_rows(config: TrainingYaml, checkpoint: str) -> bool:
+    """Tell whether a checkpoint's run set rows aside by all their fields, though the YAML does not say so."""
+    with contextlib.suppress(PadlessError):  # An exported model holds no state, and the YAML need not have a loader.
+        loader = loader_config(config, config.roles("train")[0])
+        if loader != loader.with_holdout_by_all_fields():
+            return hashes_whole_rows(json.loads(loader_state_in(checkpoint, loader.dataset.cache)["fingerprint"]))
+    return False
+
+
+def _named_run(run: Run, config: TrainingYaml, checkpoint: str | None) -> tuple[Run, SavedRun]:
     """An order file answers for its run or not at all. From a checkpoint, the run goes on as it would."""
     keys, name = run.config.dataset, checkpoint or config.path
-    saved = _saved_run(name, loader_state_in(checkpoint, keys.cache) if checkpoint else config.saved_order, run)
+    run, saved = _saved_run(name, loader_state_in(checkpoint, keys.cache) if checkpoint else config.saved_order, run)
     refused, continuable = saved.changes()
     if not (checkpoint and keys.on_change == "continue"):
         refused += continuable
     if refused:
         listed = "".join(f"\n  {change}" for change in refused)
         raise PadlessError(f"This is no longer the order that {name} describes:{listed}\nRestore these.")
-    return saved
+    return run, saved
 
 
-def _latest_run_in(folder: str | None, run: Run, *, has_trained: bool) -> SavedRun | None:
+def _latest_run_in(folder: str | None, run: Run, *, has_trained: bool) -> tuple[Run, SavedRun] | None:
     """Return the run of the latest order file that has the present settings."""
     keys = run.config.dataset
     may_change = keys.on_change == "continue"
@@ -80,12 +93,12 @@ def _latest_run_in(folder: str | None, run: Run, *, has_trained: bool) -> SavedR
     )
     mismatches = []
     for name, content in order_files:
-        saved = _saved_run(name, content, run)
+        as_saved, saved = _saved_run(name, content, run)
         refused, continuable = saved.changes()
         if not (refused or continuable):
             if saved.history.stages[1:] or saved.history.skipped_steps:
                 warn_once(f"This follows the history in {name}.")
-            return saved
+            return as_saved, saved
         mismatches.append(f"and not that of {name}. Since then, {(refused + continuable)[0]}")
     fresh = "This is the order of a fresh start"
     if mismatches:
@@ -95,18 +108,24 @@ def _latest_run_in(folder: str | None, run: Run, *, has_trained: bool) -> SavedR
     return None
 
 
-def _saved_run(name: str, content: JsonValue, run: Run) -> SavedRun:
-    """Read a loader's state, or what an order file has under `variables.padless`."""
+def _saved_run(name: str, content: JsonValue, run: Run) -> tuple[Run, SavedRun]:
+    """Read a loader's state, or what an order file has under `variables.padless`. The run takes its holdout."""
     try:
-        fingerprint, version = content["fingerprint"], content.get("order_version", 1)
-        if version <= ORDER_VERSION:
+        fingerprint, is_known = content["fingerprint"], content.get("order_version", 1) <= ORDER_VERSION
+        if is_known:
             fingerprint = json.loads(fingerprint) if isinstance(fingerprint, str) else fingerprint
             _ = fingerprint[BATCH_SIZE], fingerprint[WAY_OF_READING]  # Every version has these.
             position = Position(content.get("epoch", 0), content.get("step", 0))
-            return SavedRun(fingerprint, position, run.schedule, run.config.dataset)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise PadlessError(f"{name} is damaged: {error!r}.") from None
-    raise PadlessError(f"{name} was written by a later padless. Upgrade to read it.")
+    if not is_known:
+        raise PadlessError(f"{name} was written by a later padless. Upgrade to read it.")
+    config = run.config.with_holdout_by_all_fields() if hashes_whole_rows(fingerprint) else run.config
+    if config != run.config:
+        schedule = open_schedule(config, run.tokenizer.original, run.schedule.batch_size, reopened=run.schedule)
+        schedule.set_length(run.schedule.duration, run.schedule.subset)
+        run = dataclasses.replace(run, config=config, schedule=schedule)
+    return run, SavedRun(fingerprint, position, run.schedule, run.config.dataset)
 
 
 def _order_files_in(folder: str, cache: Path) -> list[tuple[str, JsonValue]]:

@@ -135,7 +135,10 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     token_encoding_type: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = "int64"
     preprocessing_fn: YamlValue = None
     on_bad_row: Literal["error", "skip"] = "error"
+    ignore_fields: list[str] = Field(default_factory=list)
+    special_tokens: Literal["auto", "text", "tokens"] = "auto"
     holdout: float | None = Field(None, gt=0, lt=1)
+    holdout_by: Annotated[list[str], Field(min_length=1)] | Literal["all"] | None = None
     _takes_held_out: bool = PrivateAttr(False)
 
     @property
@@ -218,6 +221,8 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
         if len(locations) != 1:
             fault = f"`{'` and `'.join(locations)}` exclude each other" if locations else "no data is named"
             raise ValueError(f"{fault}. Give one of `path`, `hf_name`, `remote` or `local`, `streams` and `sources`.")
+        if self.holdout_by and not (self.holdout or self.sources):
+            raise ValueError("`holdout_by` needs `holdout`.")
         if self.hf_kwargs and not (self.hf_name or self.sources):
             raise ValueError("`hf_kwargs` needs `hf_name`.")
         if self.lazy and self.packing and not self.is_streamed:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import Field
@@ -64,6 +64,15 @@ class LoaderConfig:
     dataset: DatasetConfig
     sources: list[Source]
     stages: Sequence[StageKeys] = ()
+
+    def with_holdout_by_all_fields(self) -> "LoaderConfig":
+        """Return a copy in which each `holdout` that names no fields hashes whole rows."""
+
+        def changed(keys: DatasetConfig) -> DatasetConfig:
+            return keys.model_copy(update={"holdout_by": "all"}) if keys.holdout and not keys.holdout_by else keys
+
+        sources = [replace(source, dataset=changed(source.dataset)) for source in self.sources]
+        return replace(self, dataset=changed(self.dataset), sources=sources)
 
     @property
     def skip_steps(self) -> list[int]:

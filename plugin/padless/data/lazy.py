@@ -64,7 +64,7 @@ class LazyDataset(Dataset):
         row_log = RowLog()
         pieces: dict[tuple[int, int], list[tuple[Example, tuple[int, ...]]]] = defaultdict(list)
         for file in sorted(rows_by_file):
-            encoded = self._encoder.encode(list(rows_by_file[file].values()), file, self.inputs[file].name)
+            encoded = self._encoder.encode_and_trace(list(rows_by_file[file].values()), file, self.inputs[file].name)
             row_log.add(encoded.row_log)
             row_numbers, records = encoded.records["row"].tolist(), encoded.records.tolist()
             for row_number, example, record in zip(row_numbers, encoded.sequences(), records, strict=True):
@@ -85,11 +85,15 @@ class LazyDataset(Dataset):
         options = config.token_options()
         options.pop("on_bad_row", None)  # It may be set at a resume, to get past a bad row.
         options.pop("chat_template", None)  # It may be a path, and the template's text is counted below.
+        # An earlier checkpoint has none of these, and may need them to resume.
+        later_options = {name: getattr(config, name) for name in ("ignore_fields", "special_tokens")}
+        for name in (*later_options, "holdout_by"):
+            options.pop(name, None)
         rules = [options, self._encoder.chat_template_text, self._encoder.preprocessing.own_digest()]
         return Fingerprint(
             "streamed" if config.is_streamed else "lazy",
             self._reader.content,
-            {"templates and options": digest(rules)},
+            {"templates and options": digest(rules), **later_options},
             self._reader.shard_content(),
         )
 

@@ -5,8 +5,6 @@ import numpy as np
 from padless.data.dataset import Dataset, Fingerprint, Lengths, Reading
 from padless.data.store.reader import Store
 
-CHAT_RULES = "rules for chats"  # A key of the fingerprint. Checkpoints without it read some chats in another way.
-
 
 class PreparedDataset(Dataset):
     """The examples of a store."""
@@ -28,7 +26,7 @@ class PreparedDataset(Dataset):
         return self._store.numbers_of(file, first_row, last_row)
 
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint("prepared", [self._store.digest], {CHAT_RULES: 2} if self._store.counts["chats"] else None)
+        return Fingerprint("prepared", [self._store.digest])
 
     def lengths(self, *, measure: bool = False) -> Lengths:
         return self._lengths

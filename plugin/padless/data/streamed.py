@@ -53,7 +53,7 @@ class Streams(ConcatDataset):
     """The streams of a loader. `may_download` allows a pass over remote data, for the lengths that packing needs."""
 
     def __init__(self, config: DatasetConfig, rows: StreamRows, encoder: Encoder, *, may_download: bool) -> None:
-        self._config, self._rows = config, rows
+        self._config, self.rows = config, rows
         datasets = [LazyDataset(reader, encoder) for reader in rows.readers()]
         remote = [folder.name for folder in rows.inputs if folder.remote]
         if config.packing and remote and not may_download and not all(dataset.lengths() for dataset in datasets):
@@ -66,11 +66,11 @@ class Streams(ConcatDataset):
         self._first_rows = bounds_of([len(dataset) for dataset in datasets])
 
     def start(self, role: str) -> None:
-        self._rows.use_cache(self._config.cache, self._config.cache_limit, role)
+        self.rows.use_cache(self._config.cache, self._config.cache_limit, role)
 
     def prefetch(self, upcoming: Callable[[], np.ndarray]) -> None:
         indices = upcoming()
         if self._config.packing:
             streams, records, _ = self.records(indices)
             indices = self._first_rows[streams] + records["row"] - 1
-        self._rows.prefetch(indices)
+        self.rows.prefetch(indices)

@@ -65,6 +65,15 @@ def _losses(store: Store) -> Iterator[str]:
             yield f"{_rows_with_fate(counts, fate)}. `padless plan` lists them, with the reasons.{named}"
 
 
+def lost_rows(counts: Counter[str]) -> str | None:
+    """Say what was lost of rows that were tokenised as they were read, if anything was."""
+    losses = [_rows_with_fate(counts, fate) for fate in ("dropped", "truncated", "skipped") if counts[f"{fate}_rows"]]
+    if not losses:
+        return None
+    tokens = counted(counts["dropped"] + counts["truncated"], "token")
+    return f"{', and '.join(losses)}, losing {tokens}. `padless plan` lists them, with the reasons."
+
+
 def _rows_with_fate(counts: Counter[str], fate: str) -> str:
     count = counts[f"{fate}_rows"]
     return f"{count:,} of {counted(counts['rows'], 'row')} {'was' if count == 1 else 'were'} {fate}"

@@ -36,6 +36,13 @@ class Question(NamedTuple):
     metadata: Fields | None = None  # The row's other fields.
 
 
+def inputs_of(config: SetConfig) -> Sequence[Input]:
+    """Returns the files of a set."""
+    if config.is_streamed:
+        return StreamRows(config.stream_keys().values(), config.cache).inputs
+    return locate(config.location)
+
+
 class QuestionReader:
     """Reads the questions of one evaluation set.
 
@@ -56,7 +63,7 @@ class QuestionReader:
     def read(self) -> list[Question]:
         """Returns a question for each row, in the files' order. Raises `PadlessError` if there is none."""
         config, row_log = self._config, RowLog()
-        inputs = self._inputs()
+        inputs = inputs_of(config)
         questions = []
         for file, source in enumerate(inputs):
             questions += self._read_input(source, file, row_log)
@@ -68,12 +75,6 @@ class QuestionReader:
         if not questions:
             raise PadlessError(f"There are no rows to evaluate in {inputs[0].name}.")
         return questions
-
-    def _inputs(self) -> Sequence[Input]:
-        config = self._config
-        if config.is_streamed:
-            return StreamRows(config.stream_keys().values(), config.cache).inputs
-        return locate(config.location)
 
     def _read_input(self, source: Input, file: int, row_log: RowLog) -> list[Question]:
         questions = []

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,10 +20,11 @@ from padless.config.options import CollatorOptions
 from padless.config.values import YamlValue
 from padless.data.examples.encoded import Example
 from padless.data.examples.tokenizer import Tokenizer
+from padless.data.leaks import ReadFiles, check_holdout
 from padless.evaluation.generation import Generator, batch_size_for, check_options
 from padless.evaluation.metrics import Line, Summary, score_text, summarise, summarise_groups, text_metrics
 from padless.evaluation.predictions import as_json_lines
-from padless.evaluation.questions import Question, QuestionReader
+from padless.evaluation.questions import Question, QuestionReader, inputs_of
 from padless.model.device import to_device
 from padless.model.patching import patched_attributes
 from padless.model.sequence_losses import sequence_losses
@@ -56,11 +57,16 @@ class _Answer:
 class Evaluation:
     """An evaluation reads its sets once, and can then score a model on them any number of times.
 
-    `training` holds the keys of the training data, from which a set takes what shapes a prompt.
+    `training` holds the keys of the training data, from which a set takes what shapes a prompt. `trained` has
+    that data's files, where they are open.
     """
 
     def __init__(
-        self, keys: EvaluationKeys, training: Mapping[str, YamlValue], tokenizer: PreTrainedTokenizerBase
+        self,
+        keys: EvaluationKeys,
+        training: Mapping[str, YamlValue],
+        tokenizer: PreTrainedTokenizerBase,
+        trained: Sequence[ReadFiles] = (),
     ) -> None:
         check_options(keys)
         self._keys = keys
@@ -68,10 +74,17 @@ class Evaluation:
         self._metrics = text_metrics(keys.metrics)
         max_new_tokens = keys.max_new_tokens if keys.generates else None
         row_tokenizer = Tokenizer(tokenizer)
-        self._sets = {
-            config.name: _EvaluationSet(config, QuestionReader(config, row_tokenizer, max_new_tokens).read())
-            for config in parse_sets(keys, training)
-        }
+        self._sets: dict[str, _EvaluationSet] = {}
+        for config in parse_sets(keys, training):
+            if config.holdout and not config.holdout_by:
+                # A resumed run may hash as its checkpoint did, which its keys do not say.
+                holdout_by = next((files.keys.holdout_by for files in trained if files.keys.holdout), None)
+                config = config.model_copy(update={"holdout_by": holdout_by or training.get("holdout_by")})
+            if trained:
+                check_holdout(trained, [ReadFiles(config, inputs_of(config))], f"The set `{config.name}`")
+            self._sets[config.name] = _EvaluationSet(
+                config, QuestionReader(config, row_tokenizer, max_new_tokens).read()
+            )
 
     def run(self, evaluated: EvaluatedModel, step: int, save: Callable[[str, bytes], str]) -> dict[str, Summary]:
         """Score the model on all ranks together. Return each set's scores, and the address of its `predictions`.

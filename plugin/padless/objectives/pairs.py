@@ -48,6 +48,13 @@ def not_pairs_error() -> PadlessError:
     )
 
 
+def _margin_error() -> PadlessError:
+    return PadlessError(
+        "Some pairs have a `margin`, which only a reward model's loss takes. To train without it, set "
+        "`ignore_fields: [margin]` under `dataset`."
+    )
+
+
 class PairObjective(Objective):
     """The mean of a loss over the step's pairs, each times its weight. It switches the model's dropout off."""
 
@@ -103,8 +110,21 @@ class PreferenceObjective(PairObjective):
             self._reference = Reference(backbone, self._keys.reference_model_name_or_path)
 
     def prepare(self, model: LiveModel, loaders: Sequence[RankBatches]) -> None:
+        for loader in loaders:
+            stores = loader.schedule.dataset.known_stores()
+            if stores:
+                has_margins = any(store.counts["margins"] for store in stores)
+            else:  # The first rows stand for all, and `check_batch` meets the others.
+                has_margins = any(example.margin for example in next(loader.examples()))
+            if has_margins:
+                raise _margin_error()
         if self._reference:
             self._reference.compute(model, loaders)
+
+    def check_batch(self, metadata: BatchMetadata) -> None:
+        super().check_batch(metadata)
+        if metadata.margins:
+            raise _margin_error()
 
     def losses_and_rewards(self, scores: Scores) -> tuple[Tensor, Tensor]:
         lengths = to_device(np.array(scores.metadata.targets, np.float32), scores.device)
@@ -117,9 +137,13 @@ class PreferenceObjective(PairObjective):
 
 
 class RewardObjective(PairObjective):
-    """The Bradley-Terry loss, from a classifier's score for each answer."""
+    """The Bradley-Terry loss, from a classifier's score for each answer, less the pair's margin."""
 
     needs = "score"
 
     def losses_and_rewards(self, scores: Scores) -> tuple[Tensor, Tensor]:
-        return -logsigmoid(scores.score[_CHOSEN] - scores.score[_REJECTED]), scores.score
+        lead, metadata = scores.score[_CHOSEN] - scores.score[_REJECTED], scores.metadata
+        if metadata.margins:
+            margins = [metadata.margins[pair] for pair in metadata.examples[_CHOSEN]]
+            lead = lead - to_device(np.array(margins, np.float32), scores.device)
+        return -logsigmoid(lead), scores.score

@@ -372,7 +372,7 @@ def test_a_checkpoint_of_misread_chats_is_refused_with_the_cause():
     old = {
         key: value
         for key, value in json.loads(state["fingerprint"]).items()
-        if key not in ("rules for chats", "history")
+        if key not in ("rules for tokens", "history")
     }
     spec.dataloader.dataset.load_state_dict({**state, "fingerprint": json.dumps(old)})
     with pytest.raises(padless.PadlessError, match=r"(?s)the cause is a correction.*on_change"):

@@ -21,6 +21,8 @@ RECORD = np.dtype(
 FORK = np.dtype([("offset", "<i8"), ("common", "<i4")])
 # A run of trained tokens whose weight is not 1.
 WEIGHT = np.dtype([("offset", "<i8"), ("length", "<i4"), ("weight", "<f4")])
+# The lead that an example's first sequence should have over the others, where that is not 0.
+MARGIN = np.dtype([("offset", "<i8"), ("margin", "<f4")])
 # The counts of tokens. The first is the sum of the others.
 TOKEN_ENTRIES = ("read", "trained", "context", "truncated", "dropped")
 
@@ -33,6 +35,7 @@ class Example(NamedTuple):
     weights: np.ndarray | None = None  # The weight of each token's loss. None stands for 1.
     # For each sequence after the first: where it begins in `tokens`, and how many tokens it takes from the one before.
     forks: tuple[tuple[int, int], ...] = ()
+    margin: float = 0.0  # By how much its first sequence should score above the others.
 
     def trained(self) -> np.ndarray:
         """Returns a flag for each token, which is true where it is trained."""
@@ -65,13 +68,14 @@ class Tokens(NamedTuple):
     mask: np.ndarray | None
     forks: np.ndarray
     weights: np.ndarray
+    margins: np.ndarray
 
     def sequences(self, records: np.ndarray) -> list[Example]:
         """Returns the example that each record points to. Its tokens are a view, not a copy."""
         ids, mask, starts = self.ids, self.mask, records["offset"]
         spans = list(map(slice, starts.tolist(), (starts + records["length"]).tolist()))
         examples = [Example(ids[span], None if mask is None else mask[span]) for span in spans]
-        if len(self.forks) == 0 and len(self.weights) == 0:
+        if len(self.forks) == 0 and len(self.weights) == 0:  # Only a tree has a margin.
             return examples
         return [
             self._with_forks_and_weights(example, span.start, span.stop)
@@ -85,7 +89,8 @@ class Tokens(NamedTuple):
             weights = np.ones(end - start, np.float32)
             for offset, length, weight in runs:
                 weights[offset - start : offset - start + length] = weight
-        return example._replace(weights=weights, forks=forks)
+        margin = float(_within(self.margins, start, end)["margin"].sum()) if len(self.margins) else 0.0
+        return example._replace(weights=weights, forks=forks, margin=margin)
 
 
 def _within(table: np.ndarray, start: int, end: int) -> np.ndarray:
@@ -136,16 +141,17 @@ class Encoded:
     row_log: RowLog
     forks: np.ndarray = field(default_factory=lambda: np.empty(0, FORK))
     weights: np.ndarray = field(default_factory=lambda: np.empty(0, WEIGHT))
+    margins: np.ndarray = field(default_factory=lambda: np.empty(0, MARGIN))
 
     def move(self, offset: int) -> None:
         """Shifts all offsets, for when these tokens come to follow `offset` others."""
-        for table in (self.records, self.forks, self.weights):
+        for table in (self.records, self.forks, self.weights, self.margins):
             table["offset"] += offset
 
     def sequences(self) -> list[Example]:
         """Returns every example. The tokens must be held here, not in the input."""
         assert self.tokens is not None
-        return Tokens(self.tokens, self.mask, self.forks, self.weights).sequences(self.records)
+        return Tokens(self.tokens, self.mask, self.forks, self.weights, self.margins).sequences(self.records)
 
 
 def make_records(row_log: RowLog, *, length: np.ndarray, **columns: npt.ArrayLike) -> np.ndarray:
@@ -177,4 +183,5 @@ def join(parts: Sequence[Encoded]) -> Encoded:
         row_log=row_log,
         forks=np.concatenate([np.empty(0, FORK), *(part.forks for part in parts)]),
         weights=np.concatenate([np.empty(0, WEIGHT), *(part.weights for part in parts)]),
+        margins=np.concatenate([np.empty(0, MARGIN), *(part.margins for part in parts)]),
     )

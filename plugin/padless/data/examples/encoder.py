@@ -6,13 +6,17 @@ from typing import TypeVar
 
 from padless.config.dataset import DatasetConfig
 from padless.data.examples.encoded import Encoded, RowLog
-from padless.data.examples.holdout import is_held_out
+from padless.data.examples.holdout import content_of, fields_hashed, is_held_out
 from padless.data.examples.preprocessing import Preprocessing
 from padless.data.examples.tokenizer import Tokenizer
 from padless.data.sources.rows import Block, Fields, Input, Row
+from padless.util.corrections import note_correction, recording_corrections
 from padless.util.errors import BadRow, PadlessError, UnknownSchema
+from padless.util.templates import field_of
 
 T = TypeVar("T")
+# Raise this when a correction gives a row other tokens, and call `note_correction` for such rows, and for no others.
+RULES_VERSION = 3
 
 _NEIGHBOURS = 20  # This many rows after a bad one tell whether its fault is rare.
 
@@ -21,8 +25,7 @@ class Encoder(ABC):
     """Turns the rows of a file into examples, each a group of one or more sequences."""
 
     chat_template_text: str | dict[str, str] | None = None
-    # Raise this when a correction gives a row other tokens, so that stores with the wrong ones are not reused.
-    rules_version = 1
+    rules_version = RULES_VERSION
 
     @property
     @abstractmethod
@@ -33,14 +36,27 @@ class Encoder(ABC):
         self.config = config
         self.tokenizer = tokenizer
         self.preprocessing = Preprocessing(config.preprocessing_fn)
+        self._fields_hashed = fields_hashed(config) if config.holdout else []
 
     @abstractmethod
     def encode(self, rows: Iterable[Row], file: int, name: str) -> Encoded:
         """Makes the examples of some rows, which are from the input with the index `file` and this name."""
 
-    def is_read_as_by_first_rules(self, fields: Fields) -> bool:
-        """Whether version 1 of the rules made the same of this row."""
-        return True
+    def encode_and_trace(self, rows: Iterable[Row], file: int, name: str) -> Encoded:
+        """Encodes rows, and counts what else their tokens depend on: corrections, and the files that were opened."""
+        with recording_corrections() as causes:
+            encoded = self.encode(rows, file, name)
+        encoded.row_log.counts.update(
+            [*(f"corrected:{cause}" for cause in causes), *self.preprocessing.new_files_read()]
+        )
+        return encoded
+
+    @abstractmethod
+    def is_read_as_before(self, fields: Fields, rules_version: int) -> bool:
+        """Reads a row without tokenising it, and tells whether earlier rules made the same of it.
+
+        The answer holds only if no correction was noted meanwhile.
+        """
 
     def blocks(self, source: Input) -> Iterator[Block]:
         """Splits an input into blocks of rows that `encode` can take."""
@@ -54,11 +70,24 @@ class Encoder(ABC):
 
     def selected(self, fields: Fields, row_log: RowLog) -> Fields | None:
         """Returns the row after preprocessing, or None if `holdout` or `preprocessing_fn` leaves it out."""
-        if self.config.holdout and is_held_out(fields, self.config.holdout) != self.config.takes_held_out:
+        share, named = self.config.holdout, self.config.holdout_by
+        is_aside = None
+        if share:  # The whole row is hashed first, since preprocessing may change it in place.
+            hashed = {name: field_of(fields, name) for name in named} if isinstance(named, list) else fields
+            is_aside = is_held_out(hashed, share)
+        if share and named and is_aside != self.config.takes_held_out:
             row_log.counts["rows_of_other_side"] += 1
             return None
         if (processed := self.preprocessing(fields)) is None:
             row_log.counts["filtered_rows"] += 1
+            return None
+        if share and not named:
+            was_aside, is_aside = is_aside, is_held_out(content_of(processed, self._fields_hashed), share)
+            if is_aside != was_aside:
+                note_correction("`holdout` hashes only the fields that are read")
+            if is_aside != self.config.takes_held_out:
+                row_log.counts["rows_of_other_side"] += 1
+                return None
         return processed
 
     def good_rows(

@@ -21,20 +21,13 @@ class FinetuningEncoder(PromptedEncoder[Rendered]):
     """
 
     stored_name = "FinetuningEncoder"
-    rules_version = 2
 
     def __init__(self, config: FinetuningConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         self.schemas = SchemaReader(config, tokenizer, has_chat_template=bool(self.chat_template_text))
 
-    def is_read_as_by_first_rules(self, fields: Fields) -> bool:
-        processed = self.preprocessing(fields)
-        if processed is None:
-            return False
-        content = self.schemas.read(processed)
-        if isinstance(content, Conversation):
-            return False
-        return not self.schemas.unread_fields(fields, content) and not has_mask(fields)
+    def is_read_as_before(self, fields: Fields, rules_version: int) -> bool:
+        return super().is_read_as_before(fields, rules_version) and not (rules_version == 1 and has_mask(fields))
 
     def _render(self, fields: Fields) -> Draft[Rendered]:
         content = self.schemas.read(fields)

@@ -1,5 +1,6 @@
 """Preference rows to pairs: trees of a prompt with two answers, the chosen one first."""
 
+import math
 from collections import Counter
 
 from padless.config.dataset import PreferenceConfig
@@ -10,9 +11,11 @@ from padless.data.examples.schemas import PromptResponse
 from padless.data.examples.sequences import Rendered
 from padless.data.examples.tokenizer import Tokenizer
 from padless.data.sources.rows import Fields
+from padless.util.corrections import note_correction
 from padless.util.errors import BadRow
 
 _EMPTY = "its prompt or an answer is empty"
+_LARGEST_MARGIN = 1e30  # A store holds it as a float32.
 _LEAST_PROMPT_SHARE = 8  # Answers are kept whole while an eighth of `max_seq_len` is left for the prompt.
 
 _RenderedPair = tuple[Rendered, Rendered]  # The chosen answer and the rejected one, each with the prompt.
@@ -22,7 +25,6 @@ class PreferenceEncoder(PromptedEncoder[_RenderedPair]):
     """Encodes rows with a chosen and a rejected answer. An example is a tree of two sequences that share the prompt."""
 
     stored_name = "PreferenceEncoder"
-    rules_version = 1
 
     def __init__(self, config: PreferenceConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
@@ -45,7 +47,22 @@ class PreferenceEncoder(PromptedEncoder[_RenderedPair]):
         for name in self._reader.unread_fields(fields, answers):
             counts[f"field:{name}"] += 1
         has_blank_response = any(isinstance(side, PromptResponse) and not side.response.strip() for side in sides)
-        return Draft(sides, counts, why_dropped=_EMPTY if has_blank_response or counts["empty_replies"] else "")
+        why_dropped = _EMPTY if has_blank_response or counts["empty_replies"] else ""
+        return Draft(sides, counts, why_dropped=why_dropped, margin=self._margin(fields))
+
+    def _margin(self, fields: Fields) -> float:
+        value = fields.get("margin")
+        if value in (None, "") or "margin" in (*self.config.ignore_fields, self.config.weight_field):
+            return 0.0
+        try:
+            margin = float(value)
+        except (TypeError, ValueError):
+            margin = math.nan
+        if margin:
+            note_correction("a pair's `margin` is read")
+        if isinstance(value, bool) or not abs(margin) <= _LARGEST_MARGIN:
+            raise BadRow("The field `margin` must be a number. Correct it, or list it in `ignore_fields`.")
+        return margin
 
     def _tokenise(self, contents: list[_RenderedPair]) -> list[Branches]:
         trees = self.builder.tokenise([side for sides in contents for side in sides])

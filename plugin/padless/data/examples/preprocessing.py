@@ -5,20 +5,24 @@ import functools
 import importlib
 import inspect
 import io
+import re
 import sys
-import sysconfig
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 import cloudpickle
+import numpy as np
 
+from padless.data.examples.files_read import INSTALLED_FOLDERS, entry_for, recording_opened_files
 from padless.data.sources.rows import Fields
 from padless.util.disk import digest
 from padless.util.errors import BadRow, PadlessError
 from padless.util.templates import field_of
 
-_INSTALLED_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_PLAIN_DATA = (str, bytes, int, float, tuple, list, set, frozenset, dict, re.Pattern, np.ndarray)
+# By function, the files that it has opened in this process. One that keeps what it has read opens them only once.
+_files_by_function: dict[str, set[str]] = {}
 
 
 class Preprocessing:
@@ -27,13 +31,19 @@ class Preprocessing:
     def __init__(self, setting: object) -> None:
         self._setting = setting
         self._function = _resolve(setting)
+        self.is_code = self._function is not None and not isinstance(setting, Mapping)
+        self._files_opened: set[str] = set()
+        self._files_reported: set[str] = set()
+        if self._function is not None and self.is_code:
+            self._files_opened = _files_by_function.setdefault(self.own_digest(), set())
 
     def __call__(self, fields: Fields) -> Fields | None:
         """Returns the row after preprocessing, or None if the function leaves it out."""
         if self._function is None:
             return fields
         try:
-            result = self._function(fields)
+            with recording_opened_files(self._files_opened) if self.is_code else contextlib.nullcontext():
+                result = self._function(fields)
         except BadRow:
             raise
         except Exception as error:
@@ -43,6 +53,12 @@ class Preprocessing:
         if not isinstance(result, Mapping):
             raise BadRow(f"`preprocessing_fn` returned {type(result).__name__}. Make it return a mapping, or None.")
         return result if isinstance(result, dict) else dict(result)
+
+    def new_files_read(self) -> list[str]:
+        """Returns an entry for each file that the function has opened, unless an earlier call has returned it."""
+        paths = self._files_opened - self._files_reported
+        self._files_reported |= paths
+        return [entry_for(path) for path in sorted(paths)]
 
     def own_digest(self) -> str:
         """Returns a digest of the function's own text, which is the same on every machine."""
@@ -54,12 +70,14 @@ class Preprocessing:
             return digest(getattr(self._function, "__qualname__", type(self._function).__name__))
 
     def full_digest(self) -> str:
-        """Returns a digest of the function, the values that it closes over, its module, and the user's that it uses."""
+        """Returns a digest of the function, the values that it uses, its module, and the user's other modules."""
         if self._function is None or isinstance(self._setting, Mapping):
             return self.own_digest()
         parts = [self.own_digest(), *sorted(_module_sources(_innermost(self._function)))]
         with contextlib.suppress(Exception), io.BytesIO() as output:
             _DigestPickler(output).dump(self._function)
+            if values := _global_values(_innermost(self._function)):
+                _DigestPickler(output).dump(values)
             parts.append(output.getvalue().hex())
         return digest(parts)
 
@@ -134,6 +152,33 @@ def _module_sources(function: Callable[..., object]) -> set[str]:
     return set(source_by_file.values())
 
 
+def _global_values(function: Callable[..., object]) -> dict[str, object]:
+    """Returns the data that a function and the user's code behind it take from their modules, such as a block list."""
+    values: dict[str, object] = {}
+    waiting, seen = [function], set()
+    while waiting:
+        current = inspect.unwrap(waiting.pop())
+        if not inspect.isfunction(current) or current in seen:
+            continue
+        seen.add(current)
+        names = _names_in(current.__code__)
+        modules = [current.__globals__.get(name) for name in names]
+        users_modules = [module for module in modules if inspect.ismodule(module) and _is_users_module(module)]
+        for namespace in (current.__globals__, *map(vars, users_modules)):
+            for name in names & namespace.keys():
+                value = namespace[name]
+                if isinstance(value, _PLAIN_DATA) or type(value).__name__ in ("DataFrame", "Series"):
+                    values[f"{namespace.get('__name__')}.{name}"] = value
+                elif callable(value) and _is_users_module(inspect.getmodule(value) or sys):
+                    waiting += vars(value).values() if inspect.isclass(value) else [_innermost(value)]
+    return dict(sorted(values.items()))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
 def _is_users_module(module: ModuleType) -> bool:
     file = vars(module).get("__file__")
-    return bool(file and not file.startswith(_INSTALLED_FOLDERS))
+    return bool(file and not file.startswith(INSTALLED_FOLDERS))

@@ -14,7 +14,7 @@ import numpy as np
 from padless.config.dataset import FinetuningConfig
 from padless.data.examples.branches import Branches, longest_sequence, size_of
 from padless.data.examples.chats.reading import read_weight
-from padless.data.examples.encoded import FORK, WEIGHT, Encoded, RowLog, make_records
+from padless.data.examples.encoded import FORK, MARGIN, WEIGHT, Encoded, RowLog, make_records
 from padless.data.examples.encoder import Encoder
 from padless.data.examples.sequences import SequenceBuilder
 from padless.data.examples.tokenizer import Tokenizer
@@ -36,6 +36,7 @@ class Draft(Generic[ContentT]):
     counts: Counter[str]  # What is worth telling about the row. It enters the log only if the row is kept.
     weight: float = 1.0
     why_dropped: str = ""
+    margin: float = 0.0
 
 
 class Fitted(NamedTuple):
@@ -49,6 +50,7 @@ class _KeptRow(NamedTuple):
     row: int
     tree: Branches
     weight: float
+    margin: float
 
 
 def shorten_field(fields: Fields, name: str, fits: Callable[[Fields], bool]) -> Fields:
@@ -116,8 +118,12 @@ class PromptedEncoder(Encoder, Generic[ContentT]):
             row_log.counts.update(+draft.counts)  # The plus leaves out counts of 0.
             if draft.counts["empty_replies"]:
                 row_log.note(file, row, "flagged", 0, "a reply is empty, and trains only the end of its turn")
-            kept.append(_KeptRow(row, fitted.tree, draft.weight))
+            kept.append(_KeptRow(row, fitted.tree, draft.weight, draft.margin))
         return _as_arrays(kept, self.tokenizer, file, row_log)
+
+    def is_read_as_before(self, fields: Fields, rules_version: int) -> bool:
+        # A chat's tokens also depend on how it is written and tokenised, so a store of chats is always made again.
+        return not self._draft(fields).counts["chats"]
 
     def _draft(self, fields: Fields) -> Draft[ContentT]:
         if truncate_field := self.config.truncate_field:
@@ -183,14 +189,14 @@ class PromptedEncoder(Encoder, Generic[ContentT]):
 
 def _as_arrays(kept: list[_KeptRow], tokenizer: Tokenizer, file: int, row_log: RowLog) -> Encoded:
     """Lays the rows' trees end to end, and adds them to the counts."""
-    bounds = bounds_of([size_of(tree) for _, tree, _ in kept])
-    all_tokens = itertools.chain.from_iterable(branch.tokens for _, tree, _ in kept for branch in tree)
+    bounds = bounds_of([size_of(row.tree) for row in kept])
+    all_tokens = itertools.chain.from_iterable(branch.tokens for row in kept for branch in row.tree)
     tokens = np.fromiter(all_tokens, tokenizer.dtype, bounds[-1])
     mask = np.zeros(len(tokens), bool)
     forks = []
     weighted_runs = []
     offset = 0
-    for _, tree, row_weight in kept:
+    for _, tree, row_weight, _ in kept:
         for index, branch in enumerate(tree):
             if index > 0:
                 forks.append((offset, branch.common))
@@ -208,13 +214,22 @@ def _as_arrays(kept: list[_KeptRow], tokenizer: Tokenizer, file: int, row_log: R
 
     has_trained_eos = count_per_example(mask & (tokens == tokenizer.eos)) > 0
     row_log.counts.update(examples=len(kept), with_trained_eos=int(has_trained_eos.sum()))
-    row_log.counts.update(+Counter(forks=len(forks), weighted_replies=len(weighted_runs)))
+    margins = [(bounds[index], row.margin) for index, row in enumerate(kept) if row.margin]
+    row_log.counts.update(+Counter(forks=len(forks), weighted_replies=len(weighted_runs), margins=len(margins)))
     records = make_records(
         row_log,
-        row=[row for row, _, _ in kept],
+        row=[row.row for row in kept],
         file=file,
         offset=bounds[:-1],
         length=np.diff(bounds),
         trained=count_per_example(mask),
     )
-    return Encoded(records, tokens, mask, row_log, np.array(forks, FORK), np.array(weighted_runs, WEIGHT))
+    return Encoded(
+        records,
+        tokens,
+        mask,
+        row_log,
+        np.array(forks, FORK),
+        np.array(weighted_runs, WEIGHT),
+        np.array(margins, MARGIN),
+    )

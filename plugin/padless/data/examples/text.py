@@ -63,6 +63,11 @@ class TextEncoder(Encoder):
             raise PadlessError(f"`{keys[0]}` cannot apply to {source.name}, whose tokens are read in place. Remove it.")
         return source.document_blocks(self._boundary, self.tokenizer.size)
 
+    def is_read_as_before(self, fields: Fields, rules_version: int) -> bool:
+        if not isinstance(fields, DocumentBounds):
+            self._read_content(fields)
+        return True
+
     def encode(self, rows: Iterable[Row], file: int, name: str) -> Encoded:
         rows = list(rows)
         if rows:

@@ -121,7 +121,7 @@ class Job:
         for file, block in chunk.blocks:
             rows = iter(block.rows())
             while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-                yield self.encoder.encode(batch, file, self.inputs[file].name)
+                yield self.encoder.encode_and_trace(batch, file, self.inputs[file].name)
 
     def _write(self, number: int, encoded: Encoded) -> None:
         row_log = json.dumps([encoded.row_log.counts, encoded.row_log.notes]).encode()
@@ -132,6 +132,7 @@ class Job:
                 "mask": encoded.mask,
                 "forks": encoded.forks,
                 "weights": encoded.weights,
+                "margins": encoded.margins,
             }
             arrays.update({name: array for name, array in optional.items() if array is not None})
         with atomic_write(self.chunk_file(number)) as output:
@@ -152,7 +153,7 @@ class Job:
     def _read(self, number: int) -> Encoded:
         with np.load(self.chunk_file(number)) as arrays:
             counts, notes = json.loads(arrays["account"].tobytes())
-            tables = {name: arrays[name] for name in ("forks", "weights") if name in arrays}
+            tables = {name: arrays[name] for name in ("forks", "weights", "margins") if name in arrays}
             row_log = RowLog(Counter(counts), notes)
             return Encoded(arrays["records"], arrays.get("tokens"), arrays.get("mask"), row_log, **tables)
 

@@ -18,6 +18,7 @@ from padless.data.store.reader import (
     BY_LENGTH,
     FORKS,
     MANIFEST,
+    MARGINS,
     MASK,
     NOTES,
     RECORDS,
@@ -31,7 +32,7 @@ from padless.util.disk import digest, digest_file, map_array, write_json
 from padless.util.errors import PadlessError
 from padless.util.json_value import JsonValue
 
-_APPENDED = (RECORDS, TOKENS, MASK, NOTES, FORKS, WEIGHTS)
+_APPENDED = (RECORDS, TOKENS, MASK, NOTES, FORKS, WEIGHTS, MARGINS)
 _BYTES_BETWEEN_SAVES = 1 << 28
 _LENGTHS_AT_ONCE = 1 << 20
 
@@ -122,6 +123,7 @@ def _append_chunk(chunk: Encoded, files: dict[str, BinaryIO], token_bytes: int) 
         MASK: chunk.mask,
         FORKS: chunk.forks,
         WEIGHTS: chunk.weights,
+        MARGINS: chunk.margins,
     }
     for name, array in arrays.items():
         if array is not None:
@@ -146,7 +148,7 @@ def _digest_content(draft: Path, lengths: np.ndarray, outside_digest: str | None
     """Return the digest of a store's sequences, by which a checkpoint knows its data."""
     names = [TOKENS, MASK]
     # Empty tables are left out, so that the same tokens have the digest that version 1 gave them.
-    names += [name for name in (FORKS, WEIGHTS) if (draft / name).stat().st_size]
+    names += [name for name in (FORKS, WEIGHTS, MARGINS) if (draft / name).stat().st_size]
     file_digests = [digest_file(draft / name) for name in names]
     return digest([_digest_lengths(lengths), outside_digest, *file_digests])
 

@@ -1,18 +1,23 @@
 """Finds the store for some data and settings, and makes it if there is none."""
 
+import contextlib
 import dataclasses
+import itertools
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
+from padless.data.examples.encoded import RowLog
 from padless.data.examples.encoder import Encoder
-from padless.data.sources.rows import Fields, Input
+from padless.data.examples.files_read import changed_files
+from padless.data.sources.rows import Input
 from padless.data.sources.token_arrays import TokenArray
 from padless.data.store.chunks import Job, encode_all
 from padless.data.store.merge import merge
 from padless.data.store.reader import Store
+from padless.util.corrections import recording_corrections
 from padless.util.disk import digest, digest_files, explain_cache_errors, remembered, stamp, write_json
 from padless.util.errors import BadRow, PadlessError
 
@@ -42,48 +47,58 @@ class Preparation:
         content = digest([[source.identity, digest_files(source.paths, self._cache)] for source in inputs])
         holds_tokens = keeps_tokens and not arrays
         self._outside_digest = None if holds_tokens else content
+        options = encoder.config.token_options()
         key: list[object] = [
             content,
             encoder.tokenizer.digest,
             encoder.chat_template_text,
             encoder.preprocessing.full_digest(),
-            encoder.config.token_options(),
+            options,
         ]
         if variant:
             key.append(variant)
 
         def folder_for(rules_version: int) -> Path:
             kind = [_NAMING_VERSION, rules_version, encoder.stored_name, keeps_tokens]
+            if rules_version < 3 and options.get("holdout_by") == "all":  # That was their only way.
+                earlier_options = {name: value for name, value in options.items() if name != "holdout_by"}
+                return self._cache / "stores" / digest([kind, *key[:4], earlier_options, *key[5:]])
             return self._cache / "stores" / digest([kind, *key])
 
         self._job = Job(folder_for(encoder.rules_version), inputs, encoder, keeps_tokens, stamps)
-        if encoder.rules_version != 1 and not self.is_done():
-            old_folder = folder_for(rules_version=1)
-            if old_folder.exists() and self._is_still_right(old_folder):
-                self._job = dataclasses.replace(self._job, folder=old_folder)
+        if not self.is_done() and not encoder.preprocessing.is_code:  # Nothing says which files it had opened.
+            for version in range(encoder.rules_version - 1, 0, -1):
+                if folder_for(version).exists() and self._is_still_right(folder_for(version), version):
+                    self._job = dataclasses.replace(self._job, folder=folder_for(version))
+                    break
+        while self.is_done() and encoder.preprocessing.is_code:
+            changed = changed_files(Store(self.folder, inputs).counts)
+            if not changed:
+                break
+            self._job = dataclasses.replace(
+                self._job, folder=self.folder.with_name(digest([self.folder.name, changed]))
+            )
 
-    def _is_still_right(self, old_folder: Path) -> bool:
-        """Return whether the store that version 1 of the encoder's rules made is what today's rules would make.
+    def _is_still_right(self, old_folder: Path, rules_version: int) -> bool:
+        """Return whether a store that earlier rules made is what today's rules would make.
 
         The rows are read once, without tokenising, and the answer is kept.
         """
         memo = old_folder.with_name(f"{old_folder.name}.rules{self._job.encoder.rules_version}")
-        return remembered(memo, self._are_all_rows_read_as_before)
+        return remembered(memo, lambda: self._are_rows_read_as_before(rules_version))
 
-    def _are_all_rows_read_as_before(self) -> bool:
-        for source in self._job.inputs:
-            for block in source.blocks():
-                if not all(self._is_read_as_before(fields) for _, fields in block.rows()):
+    def _are_rows_read_as_before(self, rules_version: int) -> bool:
+        encoder = self._job.encoder
+        with recording_corrections() as corrections, contextlib.suppress(BadRow):
+            blocks = (block for source in self._job.inputs for block in encoder.blocks(source))
+            for _, fields in itertools.chain.from_iterable(block.rows() for block in blocks):
+                if isinstance(fields, BadRow):
                     return False
-        return True
-
-    def _is_read_as_before(self, fields: Fields | BadRow) -> bool:
-        if isinstance(fields, BadRow):
-            return False
-        try:
-            return self._job.encoder.is_read_as_by_first_rules(fields)
-        except BadRow:
-            return False
+                selected = encoder.selected(fields, RowLog())
+                if (selected is not None and not encoder.is_read_as_before(selected, rules_version)) or corrections:
+                    return False
+            return not corrections
+        return False
 
     @property
     def folder(self) -> Path:

@@ -11,7 +11,7 @@ from typing import TypedDict
 import numpy as np
 import numpy.typing as npt
 
-from padless.data.examples.encoded import FORK, RECORD, WEIGHT, Example, Tokens
+from padless.data.examples.encoded import FORK, MARGIN, RECORD, WEIGHT, Example, Tokens
 from padless.data.sources.rows import Input
 from padless.data.sources.token_arrays import TokenArray
 from padless.data.store.lengths import LengthIndex
@@ -21,7 +21,7 @@ from padless.util.errors import PadlessError
 from padless.util.json_value import JsonValue
 
 # The layout is in docs/architecture.md. To change it, add a version and go on reading this one.
-STORE_VERSION = 2
+STORE_VERSION = 3
 
 MANIFEST = "manifest.json"
 RECORDS = "sequences.bin"
@@ -31,6 +31,7 @@ NOTES = "notes.jsonl"
 BY_LENGTH = "by_length.bin"
 FORKS = "forks.bin"  # From version 2.
 WEIGHTS = "weights.bin"  # From version 2.
+MARGINS = "margins.bin"  # From version 3.
 
 _CHECKED_AT_ONCE = 1 << 24  # Checking a file this small takes milliseconds, and then each read costs nothing.
 _MAX_OPEN_ARRAYS = 256  # Each memory map holds a file descriptor, and a corpus has thousands of files.
@@ -83,7 +84,8 @@ class Store:
         self._mask = open_array(MASK, bool) if manifest["bytes"][MASK] else None
         self._notes = open_array(NOTES, np.uint8)
         mask = None if self._mask is None else self._mask.unchecked
-        self._tokens = Tokens(self._ids.unchecked, mask, load_table(FORKS, FORK), load_table(WEIGHTS, WEIGHT))
+        tables = load_table(FORKS, FORK), load_table(WEIGHTS, WEIGHT), load_table(MARGINS, MARGIN)
+        self._tokens = Tokens(self._ids.unchecked, mask, *tables)
 
         # The tokens of a `TokenArray` stay in the user's file, and the records point into that.
         self._is_in_place = isinstance(inputs[0], TokenArray)

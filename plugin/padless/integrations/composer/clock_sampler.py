@@ -17,7 +17,7 @@ class ClockSampler(StepSampler):
     def __init__(self, batches: RankBatches) -> None:
         super().__init__(batches)
         self._is_evaluation, self._batches = batches.config.keys.evaluation, batches
-        self.run_length = RunLength(batches.schedule)
+        self.run_length = RunLength(batches)
         self.opens_at = self._counted = Position()  # Without a trainer: where reading begins, and how far it has come.
         self._loaded: Position | None = None  # Until a trainer has begun from it.
         self._trainer: CallingTrainer | None = None

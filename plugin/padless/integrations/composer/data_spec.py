@@ -19,6 +19,7 @@ from padless.batching.timeline import Position
 from padless.config.arguments import DatasetKeys, LoaderArguments
 from padless.config.dataset import FinetuningConfig, PreferenceConfig, TextConfig
 from padless.config.loader import LoaderConfig, parse_loader
+from padless.data.leaks import check_holdout
 from padless.integrations.composer import guards
 from padless.integrations.composer.clock_sampler import ClockSampler
 from padless.integrations.composer.internals import CallingTrainer
@@ -105,6 +106,14 @@ def build_loader(config: LoaderConfig, tokenizer: "PreTrainedTokenizerBase", dev
     )
 
 
+def _check_holdouts(state: State) -> None:
+    if isinstance(state.train_dataloader, Loader):
+        for evaluator in state.evaluators or ():
+            if isinstance(loader := evaluator.dataloader.dataloader, Loader):
+                name = f"The loader `{evaluator.label}`"
+                check_holdout(state.train_dataloader.dataset.files(), loader.dataset.files(), name)
+
+
 class _SavedBatches(RankBatches):
     """Composer looks for a loader's state on its data set."""
 
@@ -141,6 +150,7 @@ class Loader(BatchLoader):
             return self._read_and_count()
         self._trainer, state = trainer, trainer.state
         self._meet_model(trainer)
+        _check_holdouts(state)
         if not trainer.is_training:
             self._check_suits_evaluation()
             return self.read(Position(), self.dataset.steps_in(0))

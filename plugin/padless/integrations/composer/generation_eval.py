@@ -76,7 +76,8 @@ class GenerationEval(Callback):
             tokenizer = getattr(unwrapped_model(state), "tokenizer", None)
             if tokenizer is None:
                 raise PadlessError(f"`{CALLBACK_NAME}` needs a `HuggingFaceModel` that was given its tokenizer.")
-            self._evaluation = Evaluation(self._keys, self._training_keys(state), tokenizer)
+            trained = state.train_dataloader.dataset.files() if isinstance(state.train_dataloader, Loader) else []
+            self._evaluation = Evaluation(self._keys, self._training_keys(state), tokenizer, trained)
             self._destination = Destination(self._keys.output_dir, state.run_name)
         return self._evaluation
 

@@ -2,7 +2,7 @@
 
 from composer.core import State, Time, TimeUnit
 
-from padless.batching.schedule import Schedule
+from padless.batching.rank_batches import RankBatches
 from padless.batching.timeline import Position
 from padless.config.times import parse_duration, parse_time
 from padless.integrations.composer.internals import schedules_of, subset_being_given
@@ -11,8 +11,8 @@ from padless.integrations.composer.internals import schedules_of, subset_being_g
 class RunLength:
     """Tells the schedule how long the run is, and Composer how long each epoch is."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
+    def __init__(self, batches: RankBatches) -> None:
+        self._batches = batches
         # As the user gave them.
         self.subset = 0
         self.max_duration: Time | None = None
@@ -25,7 +25,7 @@ class RunLength:
 
     def follow(self, state: State, position: Position) -> None:
         """Bring the schedule and Composer's lengths up to date. This is called as each epoch opens."""
-        schedule, is_first = self._schedule, self.max_duration is None
+        schedule, is_first = self._batches.schedule, self.max_duration is None
         if state.max_duration is not self._duration_set:
             self.max_duration = state.max_duration
         schedule.set_length(parse_duration(self.max_duration), self.subset, None if is_first else position)
