@@ -8,6 +8,7 @@ from padless.data.examples.chats.providers import Part, first_given, read_part, 
 from padless.data.examples.chats.turns import Conversation, Json, JsonObject, ToolCall, Tools, Turn
 from padless.data.sources.json_rows import parse_json
 from padless.data.sources.rows import Fields
+from padless.util.corrections import note_correction
 from padless.util.errors import BadRow, suggest
 from padless.util.templates import text_of
 
@@ -21,11 +22,14 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "loss_weight", "train", "trainable", "training", "loss", "loss_mask", "step_loss_mask")
+_WEIGHT_KEYS = (
+    *("weight", "loss_weight", "loss_scale", "train", "trainable", "training", "loss", "loss_mask", "step_loss_mask"),
+)
+_MASK_KEYS = ("masked", "mask")  # True means that the turn is not trained.
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CALL_KEYS = {"function", "name", "id", "type", *_ARGUMENT_KEYS}
 _MESSAGE_KEYS = {"role", "from", "content", "value", "parts", "tool_calls", "function_call", "weight"}
-_REPLY_KEYS = {*_MESSAGE_KEYS, *_REASONING_KEYS, *_WEIGHT_KEYS, "masked"}
+_REPLY_KEYS = {*_MESSAGE_KEYS, *_REASONING_KEYS, *_WEIGHT_KEYS, *_MASK_KEYS}
 _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 
 
@@ -217,6 +221,7 @@ def _read_reply(message: JsonObject, content: Json, where: str, *, is_call: bool
     if content is None and not (turn.calls or turn.reasoning):
         raise BadRow(f"The {where} has no `content` and calls no tool. Give it text, or remove it.")
     turn.weight = _read_reply_weight(message, where)
+    turn.is_marked = turn.weight > 0 and first_given(message, *_WEIGHT_KEYS, *_MASK_KEYS) is not None
     return turn
 
 
@@ -244,8 +249,20 @@ def _read_reply_weight(message: JsonObject, where: str) -> float:
     for key in _WEIGHT_KEYS:
         if message.get(key) is not None:
             weight *= read_weight(message[key], f"The `{key}` of {where}")
-    if message.get("masked") is not None and read_weight(message["masked"], f"The `masked` of {where}"):
-        return 0.0
+    if message.get("loss_scale") is not None and read_weight(message["loss_scale"], where) != 1:
+        note_correction("a reply's `loss_scale` is read")
+    if message.get("mask") is not None:
+        mask = str(message["mask"]).strip().lower()
+        if mask != "false":
+            note_correction("a reply's `mask` is read")
+        if mask not in ("true", "false"):  # Some trainers write 1 for a turn that is trained, and others 0.
+            raise BadRow(
+                f"The `mask` of {where} is {message['mask']!r}, which could mean either. Write true for a reply that "
+                "is not trained and false for one that is, or set `ignore_fields: [mask]`."
+            )
+    for key in _MASK_KEYS:
+        if message.get(key) is not None and read_weight(message[key], f"The `{key}` of {where}"):
+            return 0.0
     return weight
 
 

@@ -42,7 +42,7 @@ class ReplyFinder:
         whole = self._dialect.render(turns, tools)
         if len(turns) > 1:
             prompt = self._dialect.render(turns[:-1], tools, add_generation_prompt=True)
-        elif markers.header in whole:  # The chat opens with a reply, and templates take no empty chat.
+        elif markers.header and markers.header in whole:  # The chat opens with a reply. Templates take no empty chat.
             before, header, _ = whole.partition(markers.header)
             prompt = before + header
         else:

@@ -29,6 +29,8 @@ class Turn:
     think_block: str = ""  # The reasoning with its tags, if the row had it in front of the text.
     extras: JsonObject = field(default_factory=dict)  # Keys that padless does not read, and that a template may.
     is_continuation: bool = False  # It is a later part of a reply that was split, for a template that takes one call.
+    # The row says that this reply is trained, as with `weight: 1`, so it is even under `target_responses: last`.
+    is_marked: bool = field(default=False, compare=False)
 
     @property
     def is_reply(self) -> bool:

@@ -28,6 +28,7 @@ from padless.data.examples.chats.replies import Reply, ReplyFinder
 from padless.data.examples.chats.scan import Scanner, Span
 from padless.data.examples.chats.template import ChatTemplate
 from padless.data.examples.chats.turns import Conversation, JsonObject, Tools, Turn, reply_indices
+from padless.util.corrections import note_correction
 from padless.util.errors import BadRow
 
 _REMEDY = "Set a `chat_template` that writes it, or take it out of the row."
@@ -278,10 +279,25 @@ def _trained_indices(turns: list[Turn], target_responses: str, counts: Counter[s
     trained = [index for index, turn in enumerate(turns) if turn.is_reply and turn.weight]
     reply_starts = [index for index in trained if not turns[index].is_continuation]
     if target_responses == "last" and reply_starts:
-        counts["unused_replies"] += len(reply_starts) - 1
-        trained = [index for index in trained if index >= reply_starts[-1]]
+        marked = _marked_indices(turns, [index for index in trained if index < reply_starts[-1]])
+        if marked:
+            note_correction("an earlier reply that is marked as trained is trained")
+        counts["unused_replies"] += sum(not turns[index].is_marked for index in reply_starts[:-1])
+        trained = marked + [index for index in trained if index >= reply_starts[-1]]
     counts["empty_replies"] += sum(_is_empty(turns[index]) for index in trained)
     return trained
+
+
+def _marked_indices(turns: list[Turn], indices: list[int]) -> list[int]:
+    """Returns those of these replies that the row marks as trained, with the later parts of any that was split."""
+    marked = []
+    is_marked = False
+    for index in indices:
+        if not turns[index].is_continuation:
+            is_marked = turns[index].is_marked
+        if is_marked:
+            marked.append(index)
+    return marked
 
 
 def _is_empty(turn: Turn) -> bool:
