@@ -26,6 +26,7 @@ class Schedule:
 
     Attributes:
         dataset: What the order's indices point into.
+        present_dataset: The config's sources. For a report, `dataset` may have earlier ones after them.
         order: What stands at each place, through all the run's mixtures.
         timeline: The places of each step. It is a new object after each change.
         windows: The indices of each step.
@@ -38,7 +39,7 @@ class Schedule:
     ) -> None:
         self.dataset, self.order, self.batch_size = dataset, order, batch_size
         self._config, self._tokenizer = config, tokenizer
-        self._first_dataset, self._first_order = dataset, order
+        self.present_dataset, self._first_order = dataset, order
         self._planned_stages = [PlannedStage(at=stage.at, weights=stage.weights) for stage in config.stages]
         self._duration: Time | None = None
         self._subset = 0
@@ -48,7 +49,7 @@ class Schedule:
     def settings(self) -> Settings:
         """All that decides the order of a new run. A checkpoint holds it, to be compared at a resume."""
         vocabulary = self._tokenizer.vocabulary_digest
-        return settings_of(self._config, vocabulary, self._first_dataset, self._first_order, self.batch_size)
+        return settings_of(self._config, vocabulary, self.present_dataset, self._first_order, self.batch_size)
 
     @property
     def skipped_steps(self) -> list[int]:
@@ -158,7 +159,7 @@ class Schedule:
     def _follow(self, history: History) -> None:
         """Make this the whole run's history, with what is yet to come."""
         self._history, self.order = history, self._order_of(history)
-        self.dataset = self.order.dataset if isinstance(self.order, MixedOrder) else self._first_dataset
+        self.dataset = self.order.dataset if isinstance(self.order, MixedOrder) else self.present_dataset
         drop_last = self._config.drop_last
         self.timeline = Timeline(history.stages, self.order.size, drop_last=drop_last, skipped=history.skipped_steps)
         self.windows = Windows(self.timeline, self.order)

@@ -35,7 +35,7 @@ class _Epoch(NamedTuple):
 
 def dry_run(run: Run, most_listed: int) -> Report:
     """Count a run without training it. An epoch's figures are of the first that the present settings have in full."""
-    totals, stores = run.totals(), run.dataset.known_stores()
+    totals, stores = run.totals(), run.schedule.present_dataset.known_stores()
     report: Report = {
         "steps_per_epoch": run.timeline.steps_in(run.present_epoch),
         "global_batch_size": run.schedule.batch_size,
@@ -165,7 +165,6 @@ def _histogram(stores: list[Store]) -> list[dict[str, int]]:
 def _sources(run: Run, stores: list[Store], epoch: _Epoch) -> list[Report]:
     weighed = epoch.trained if isinstance(run.config.dataset, FinetuningConfig) else epoch.tokens
     weights = [source.keys.weight or 0 for source in run.config.sources]
-    weights += [0] * (len(stores) - len(weights))  # Sources of the past have none.
     return [
         {
             "name": name,
@@ -175,5 +174,5 @@ def _sources(run: Run, stores: list[Store], epoch: _Epoch) -> list[Report]:
             "examples": store.counts["examples"],
             "tokens": {key: store.counts[key] for key in TOKEN_ENTRIES},
         }
-        for source, (name, store) in enumerate(zip(run.dataset.names, stores, strict=True))
+        for source, (name, store) in enumerate(zip(run.schedule.present_dataset.names, stores, strict=True))
     ]

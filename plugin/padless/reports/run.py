@@ -111,7 +111,7 @@ class Run:
         passes = self.schedule.whole_passes()
         if not passes or not self._counts_real_tokens:
             return None
-        sizes = [(len(store), store.fed_tokens) for store in self.dataset.stores()]
+        sizes = [(len(store), store.fed_tokens) for store in self.schedule.present_dataset.stores()]
         return np.array([self.timeline.steps_in(0), *np.dot(passes, sizes)])
 
     @property
