@@ -20,7 +20,7 @@ def steps_of(tokenizer, case, **keys):
         if not Path("mds").exists():
             write_mds("mds", rows, {name: type(value).__name__ for name, value in rows[0].items()})
     else:
-        way = {"path": write_rows("a.jsonl", rows), **way}
+        way = {"path": "a.jsonl" if Path("a.jsonl").exists() else write_rows("a.jsonl", rows), **way}
     dataset = {"max_seq_len": 48, **way, **keys.pop("dataset", {})}
     return padless.Steps(kind, tokenizer, dataset, global_batch_size=4, **keys)
 

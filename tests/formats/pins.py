@@ -23,6 +23,7 @@ def parsed(state):
     for name in ("rules for chats", "rules for tokens", "holdout_by", "ignore_fields", "special_tokens"):
         fingerprint.pop(name, None)
     fingerprint["history"].pop("origin")
+    fingerprint.get("reference", {}).pop("probes", None)
     return {**state, "fingerprint": fingerprint}
 
 

@@ -63,15 +63,16 @@ def dpo_outputs(state=None):
 
 
 @pytest.mark.parametrize("state", [None, REFERENCE["state"]], ids=["new run", "resumed"])
-def test_a_reference_is_served_from_its_cache(state):
+@pytest.mark.parametrize(("shift", "is_served"), [(1e-4, True), (2, False)], ids=["as if rounded", "stale"])
+def test_a_reference_is_served_from_its_cache_once_it_is_verified(state, shift, is_served):
     shutil.unpack_archive(FORMATS / "e860d4b" / "reference.zip")
     (file,) = Path("cache/references").glob("*/*.bin")
     entries = np.fromfile(file, [("checksum", "<u8"), ("log_prob", "<f4")])
-    entries["log_prob"] -= 2  # A reference that was computed again would give rewards of 0, and this one gives 1.
+    entries["log_prob"] -= shift  # A reference that is computed again gives rewards of 0, and this one `shift / 2`.
     entries.tofile(file)
     before = files_in("cache/references")
-    outputs = dpo_outputs(state)
-    for name, expected in (("chosen_rewards", 1), ("rejected_rewards", 1), ("pair_losses", math.log(2))):
+    outputs, reward = dpo_outputs(state), shift / 2 * is_served
+    for name, expected in (("chosen_rewards", reward), ("rejected_rewards", reward), ("pair_losses", math.log(2))):
         values = [value for output in outputs for value in getattr(output, name).tolist()]
-        assert values == pytest.approx([expected] * 14, abs=1e-4)
-    assert files_in("cache/references") == before
+        assert values == pytest.approx([expected] * 14, abs=2e-5)
+    assert before.items() <= files_in("cache/references").items()

@@ -29,7 +29,7 @@ def test_a_checkpoint_goes_on_with_the_same_steps_and_losses(training):
     losses = [loss for steps_before, loss in training["losses"].items() if int(steps_before) >= done]
     assert record.losses == pytest.approx(losses, rel=1e-3)
     assert record.totals == training["totals"]
-    assert files_in("cache/references") == references
+    assert references.items() <= files_in("cache/references").items()
 
 
 def test_the_order_file_and_the_kept_losses_give_the_same_answers(training):

@@ -110,8 +110,8 @@ def test_the_reference_is_cached_by_data_weights_and_precision_and_a_killed_pass
 
     assert computed(tiny_model("llama")) == 14
     assert computed(tiny_model("llama"), beta=0.7) == 0
-    (file,) = Path("cache/references").glob("*/*.bin")
-    file.write_bytes(file.read_bytes()[:-30])
+    (file,) = Path("cache/references").glob("*/*/*.v2")
+    file.write_bytes(file.read_bytes()[:-40])
     assert computed(tiny_model("llama")) == 4
     assert computed(tiny_model("llama"), preference_rows(8)) == 2
     assert computed(tiny_model("llama", rms_norm_eps=0.1)) == 14

@@ -1,6 +1,7 @@
 """The reference's log-probabilities, computed once for each sequence, before training needs them."""
 
 import contextlib
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -11,22 +12,24 @@ from typing import TypedDict, cast
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
+from typing_extensions import NotRequired
 
-from padless.batching.distributed import gather_integers, gather_objects, rank_and_world_size
 from padless.batching.rank_batches import RankBatches
-from padless.data.examples.encoded import Example
 from padless.model.backbone import Backbone
 from padless.model.device import autocast_dtype, is_sharded, to_device
 from padless.model.objective import LiveModel
-from padless.model.patching import patched_attributes
 from padless.model.scores import Scores
 from padless.objectives import weights
-from padless.objectives.table import REFERENCE_VERSION, Table, entries_of
+from padless.objectives.probe import are_close, probe_of
+from padless.objectives.reference_pass import ReferencePass, sequence_keys
+from padless.objectives.table import Table, folder_for_probe
 from padless.objectives.weights import Candidate
 from padless.util.disk import digest
 from padless.util.errors import PadlessError, warn_once
 
+_NAMING_VERSION = 1  # Entries of any version are found under the same name.
+# How far rounding on another device may move a log-probability, as a part of its size.
+_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-4, 1e-2
 _Opener = Callable[[], contextlib.AbstractContextManager[Candidate]]
 
 
@@ -36,6 +39,7 @@ class _Origin(TypedDict):
     weights: str  # A digest, as is the next.
     config: str
     checkpoint: str | None  # What the starting weights were loaded from.
+    probes: NotRequired[dict[str, list[float]]]  # What it computes, by precision. Earlier releases did not save it.
 
 
 class Reference:
@@ -51,10 +55,11 @@ class Reference:
         self._table = Table()
         self._covered_loaders = weakref.WeakSet[RankBatches]()
         self._origin: _Origin | None = None
+        self._was_saved = False  # Whether the origin comes from a checkpoint.
 
     def log_probs_of(self, scores: Scores) -> Tensor:
         """Return the reference's log-probability of each sequence of a microbatch."""
-        log_probs = self._table.look_up(_sequence_keys(scores))
+        log_probs = self._table.look_up(sequence_keys(scores))
         if np.isnan(log_probs).any():
             raise PadlessError(
                 "The reference has not seen these pairs. In a loop of your own, call `model.compute_reference` "
@@ -66,7 +71,12 @@ class Reference:
         """Put every sequence of these loaders in the table. All ranks call this together."""
         saved = next((loader.objective_state for loader in loaders if loader.objective_state), None)
         if saved and saved != self._origin:
-            self._origin, self._table, self._covered_loaders = cast(_Origin, saved), Table(), weakref.WeakSet()
+            self._origin, self._table, self._covered_loaders = (
+                cast(_Origin, copy.deepcopy(saved)),
+                Table(),
+                weakref.WeakSet(),
+            )
+            self._was_saved = True
         with contextlib.ExitStack() as stack:
             settled = None
             if self._origin is None or (self._name and not self._covered_loaders):
@@ -76,12 +86,16 @@ class Reference:
             def open_model() -> Candidate:
                 return settled or stack.enter_context(self._find_model(live))
 
-            for loader in loaders:
-                if loader not in self._covered_loaders:
-                    self._cover(loader, live, open_model)
-                    self._covered_loaders.add(loader)
+            uncovered = [loader for loader in loaders if loader not in self._covered_loaders]
+            probe = self._probe(live, open_model) if uncovered else None
+            for loader in uncovered:
+                parent = self._cache_folder(loader, live)
+                folder = folder_for_probe(parent, probe) if probe else None
+                one_pass = ReferencePass(loader, folder, parent, open_model, _tolerance(live))
+                self._table.add(one_pass.run(checks_cache=settled is not None))
+                self._covered_loaders.add(loader)
         for loader in loaders:
-            loader.objective_state = loader.prepared_state = dict(self._settled_origin)
+            loader.objective_state = loader.prepared_state = copy.deepcopy(dict(self._settled_origin))
 
     @property
     def _settled_origin(self) -> _Origin:
@@ -102,7 +116,7 @@ class Reference:
                     "config": weights.config_digest(candidate.scorer.backbone.config),
                     "checkpoint": live.checkpoint if is_live_model else None,
                 }
-            elif self._origin["weights"] != candidate.weights_digest:
+            elif not self._is_reference(candidate, live):
                 raise PadlessError(
                     f"This run began with another reference than {self._name}. Restore "
                     "`reference_model_name_or_path`, or start a new run with `load_weights_only: true`."
@@ -127,76 +141,52 @@ class Reference:
         openers: list[_Opener] = [partial(weights.as_it_is, live), *self._openers(live)]
         for opener in openers:
             with opener() as candidate:
-                if candidate.weights_digest == self._settled_origin["weights"]:
+                if self._is_reference(candidate, live):
                     yield candidate
                     return
         raise PadlessError(
             "The cache lacks the reference's log-probabilities for some pairs, and the weights that this run began "
-            "with cannot be found. Restore the cache's `references` folder, or name those weights in "
-            "`reference_model_name_or_path`."
+            "with cannot be found, or now compute otherwise. Restore the cache's `references` folder or the model's "
+            "settings, or name those weights in `reference_model_name_or_path`."
         )
 
-    def _cache_folder(self, loader: RankBatches, live: LiveModel) -> Path:
+    def _is_reference(self, candidate: Candidate, live: LiveModel) -> bool:
         origin = self._settled_origin
-        fsdp_policies = (getattr(module, "mixed_precision", None) for module in live.root.modules())
-        fsdp_dtype = next((policy.param_dtype for policy in fsdp_policies if policy), None)
-        precision = autocast_dtype(live.device), fsdp_dtype
-        dtype = next(live.root.parameters()).dtype
-        key = [REFERENCE_VERSION, origin["weights"], origin["config"], precision, dtype]
+        if candidate.weights_digest != origin["weights"]:
+            return False
+        probe = origin.get("probes", {}).get(_precision_name(live))
+        return probe is None or are_close(probe_of(candidate), probe, _tolerance(live))
+
+    def _probe(self, live: LiveModel, open_model: Callable[[], Candidate]) -> list[float] | None:
+        """Return what the reference computes in the present precision, or None if that can no longer be learnt."""
+        origin, precision = self._settled_origin, _precision_name(live)
+        if precision not in origin.get("probes", {}):
+            try:
+                probe = probe_of(open_model())
+            except PadlessError:
+                if "probes" in origin or not self._was_saved:
+                    raise
+                return None  # A checkpoint of an earlier release resumes on its cache alone, as it did then.
+            origin.setdefault("probes", {})[precision] = probe
+        return origin["probes"][precision]
+
+    def _cache_folder(self, loader: RankBatches, live: LiveModel) -> Path:
+        origin, (autocast, fsdp_dtype, dtype) = self._settled_origin, _dtypes(live)
+        key = [_NAMING_VERSION, origin["weights"], origin["config"], (autocast, fsdp_dtype), dtype]
         return loader.config.dataset.cache / "references" / digest(key)
 
-    def _cover(self, loader: RankBatches, live: LiveModel, open_model: Callable[[], Candidate]) -> None:
-        """Put one loader's sequences in the table. The model is opened only if the cache lacks some.
 
-        Ranks take turns through the pairs, and tell each other what they find, since each may have its own cache.
-        """
-        rank, world_size = rank_and_world_size()
-        replication = loader.config.dataset.replication if world_size > 1 else 1
-        folder = self._cache_folder(loader, live)
-        self._table.read(folder)
-        of_all_ranks = []
-        with tqdm(desc="Reference", total=loader.example_count(), unit=" pairs", delay=1, disable=rank > 0) as progress:
-            for pairs in loader.examples():
-                end = progress.n + len(pairs)
-                cached, missing = self._split_by_cache(pairs[rank // replication :: world_size // replication])
-                of_this_rank = [cached]
-                # A sharded model needs every rank for each pass, even one that has nothing to score.
-                if gather_integers([len(missing)]).any():
-                    for entries in _score(missing, loader, open_model()):
-                        self._table.write(folder, entries)
-                        of_this_rank.append(entries)
-                        progress.update(min(len(entries) // 2 * world_size, end - progress.n))
-                progress.update(end - progress.n)
-                of_all_ranks += gather_objects(np.concatenate(of_this_rank))
-        self._table.add(of_all_ranks)
-
-    def _split_by_cache(self, pairs: list[Example]) -> tuple[np.ndarray, list[Example]]:
-        """Return the entries of the pairs that the table has whole, and the other pairs."""
-        keys = [sequence.key() for pair in pairs for sequence in pair.sequences()]
-        entries = entries_of(keys, self._table.look_up(keys))
-        is_missing = np.isnan(entries["log_prob"]).reshape(-1, 2).any(axis=1)
-        return entries[~is_missing.repeat(2)], [pairs[index] for index in np.flatnonzero(is_missing)]
+def _dtypes(live: LiveModel) -> tuple[torch.dtype | None, torch.dtype | None, torch.dtype]:
+    """Return the types of autocast, of FSDP's computation, and of the weights."""
+    fsdp_policies = (getattr(module, "mixed_precision", None) for module in live.root.modules())
+    fsdp_dtype = next((policy.param_dtype for policy in fsdp_policies if policy), None)
+    return autocast_dtype(live.device), fsdp_dtype, next(live.root.parameters()).dtype
 
 
-def _score(pairs: list[Example], loader: RankBatches, candidate: Candidate) -> Iterator[np.ndarray]:
-    """Yield the table's entries for some pairs, in microbatches of one row, which fit wherever training does."""
-    eval_mode = [(module, "training", False) for module in candidate.scorer.backbone.inner.modules()]
-    with patched_attributes(*eval_mode):
-        options = candidate.scorer.layout_options()
-    for microbatch in loader.microbatches(pairs, options):
-        with torch.no_grad(), patched_attributes(*eval_mode):
-            scores = candidate.score(microbatch)
-            log_probs = scores.sequence_logprobs.float().cpu().numpy()
-            torch.clear_autocast_cache()  # It holds copies of the weights that lead no gradient back.
-        if not np.isfinite(log_probs).all():
-            raise PadlessError("The reference gives a pair no finite log-probability. Use a wider `precision`.")
-        yield entries_of(_sequence_keys(scores), log_probs)
+def _precision_name(live: LiveModel) -> str:
+    return " ".join(str(dtype).removeprefix("torch.") for dtype in _dtypes(live))
 
 
-def _sequence_keys(scores: Scores) -> list[int]:
-    """Return the checksum of each sequence of a microbatch, from the host's copy. Filler has none."""
-    host_copy = scores.host_copy
-    if not scores.metadata.lengths or host_copy.is_target is None:
-        return []
-    masks = np.split(host_copy.is_target, host_copy.bounds[1:-1])
-    return [Example(tokens, mask).key() for tokens, mask in zip(host_copy.sequences(), masks, strict=True)]
+def _tolerance(live: LiveModel) -> float:
+    is_exact = live.device.type == "cpu" and all(dtype is None or dtype.itemsize >= 4 for dtype in _dtypes(live))
+    return _TOLERANCE if is_exact else _HALF_PRECISION_TOLERANCE  # An accelerator may compute fp32 as TF32.
