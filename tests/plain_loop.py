@@ -2,7 +2,9 @@
 
 import os
 import sys
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import distributed
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -11,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import padless
+from padless.objectives.table import ENTRY
 
 
 def train(folder, path, wrapping=None, kind="finetuning", **dataset):
@@ -46,11 +49,29 @@ def train(folder, path, wrapping=None, kind="finetuning", **dataset):
     return torch.cat([weights[name].flatten() for name in sorted(weights)]), answer
 
 
+def reference_log_probs(folder, path, is_sharded=False):
+    """What an untrained model caches, where each rank has all the pairs and FSDP2 rounds what the root returns."""
+    model = padless.FlatDPO(AutoModelForCausalLM.from_pretrained(folder))
+    if is_sharded:
+        policy = distributed.fsdp.MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+        fully_shard(model, mesh=init_device_mesh("cpu", (distributed.get_world_size(),)), mp_policy=policy)
+    dataset = {"path": path, "max_seq_len": 64, "chosen_template": "{response}", "rejected_template": "{prompt}"}
+    dataset["cache_dir"] = f"rounded-{is_sharded}"
+    steps = padless.Steps(
+        "preference", AutoTokenizer.from_pretrained(folder), dataset, global_batch_size=7, rank=0, world_size=1
+    )
+    model.compute_reference(steps)
+    files = Path(dataset["cache_dir"]).glob("references/*/*/*.v2")
+    entries = np.concatenate([np.fromfile(file, ENTRY) for file in files])
+    return torch.from_numpy(entries["log_prob"][np.unique(entries["key"], return_index=True)[1]])
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     results = {(way, lazy): train(*sys.argv[1:], way, lazy=lazy) for way in ("ddp", "fsdp2") for lazy in (False, True)}
     for way in ("ddp", "fsdp2"):
         results[way, "pairs"] = train(*sys.argv[1:], way, "preference", cache_dir=way)
+    results["reference"] = reference_log_probs(*sys.argv[1:], is_sharded=True)
     if os.environ["RANK"] == "0":
         torch.save(results, "results.pt")
     distributed.barrier()

@@ -83,6 +83,7 @@ def test_two_torchrun_ranks_give_the_weights_and_answers_of_one_under_ddp_and_fs
     done = subprocess.run([*torchrun, plain_loop.__file__, *arguments], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-6000:]
     results = torch.load("results.pt")
+    torch.testing.assert_close(results.pop("reference"), plain_loop.reference_log_probs(*arguments), atol=1e-4, rtol=0)
     assert len(results) == 6
     for (_, way), found in results.items():
         keys = {"kind": "preference"} if way == "pairs" else {"lazy": way}

@@ -199,6 +199,11 @@ def test_a_run_evaluates_at_its_interval_and_end_and_trains_as_without(config):
     assert record.has_the_weights_of(train(config, "without"))
 
 
+def test_eval_first_of_a_run_that_evaluates_only_by_generation(config):
+    train({**evaluating(config), "eval_first": True})
+    assert Path("predictions/eval-step0.jsonl").exists()
+
+
 @pytest.mark.parametrize("is_lora", [False, True])
 def test_a_saved_checkpoint_gives_the_file_that_its_run_wrote(config, is_lora):
     if is_lora:

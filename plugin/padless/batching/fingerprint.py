@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from padless.config.loader import LoaderConfig
 from padless.data.concat import ConcatDataset
 from padless.data.examples.encoder import RULES_VERSION
+from padless.data.lazy import PREPROCESSING_VALUES
 from padless.data.sources.mds import is_same_content
 from padless.order.changes import change
 from padless.order.order import DEFAULT_ORDER, Order
@@ -17,7 +18,13 @@ BATCH_SIZE, WAY_OF_READING, DATA, SHARDS = "global batch size", "way of reading"
 ORDER = "order"  # It is left out for the default order.
 RULES = "rules for tokens"
 HOLDOUT_BY = "holdout_by"  # An entry for each source with `holdout`.
-_CHECKSUMS = (DATA, "tokenizer", "templates and options", "shuffle of the installed numpy and Streaming")
+_CHECKSUMS = (
+    DATA,
+    "tokenizer",
+    "templates and options",
+    PREPROCESSING_VALUES,
+    "shuffle of the installed numpy and Streaming",
+)
 _NAMES_IN_MESSAGES = {"mix": "rows of each stream in an epoch"}
 
 

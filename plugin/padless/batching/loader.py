@@ -1,7 +1,7 @@
 """A torch `DataLoader` over a rank's batches, which makes them ahead of the training loop."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -50,7 +50,7 @@ class BatchLoader(DataLoader[Batch]):
         )
         self._are_workers_busy, self._timeline_of_workers = False, batches.schedule.timeline
 
-    def read(self, first: Position, end: int) -> Iterator[Batch]:
+    def read(self, first: Position, end: int) -> Generator[Batch, None, None]:
         """Yield the batches from `first` up to the step `end` of its epoch."""
         totals = Counter[str]()
         for batch in self._make(first, end):

@@ -38,6 +38,13 @@ if TYPE_CHECKING:
 
 # The loaders that have a `holdout`. Those of one file must set the same rows aside, whatever a checkpoint says of that.
 _with_holdout: "weakref.WeakSet[RankBatches]" = weakref.WeakSet()
+# The loaders that have been given a state, by id, in the order of loading.
+_resumed: "weakref.WeakValueDictionary[int, RankBatches]" = weakref.WeakValueDictionary()
+
+
+def resumed_loaders() -> list["RankBatches"]:
+    """Return the loaders of this process that have been given a saved state, the latest first."""
+    return list(_resumed.values())[::-1]
 
 
 def make_batch(
@@ -185,6 +192,7 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
             saved = load_state(state, self.schedule, self.config.dataset, wording)
         self._awaits_corrections = self.config.dataset.on_change != "continue" and not saved.corrections.is_complete
         self.objective_state = saved.fingerprint.get(OBJECTIVE) or self.objective_state
+        _resumed[id(self)] = self
         return saved.position
 
     def files(self) -> list[ReadFiles]:

@@ -12,6 +12,7 @@ from padless.batching.fingerprint import (
     BATCH_SIZE,
     DATA,
     HOLDOUT_BY,
+    ORDER,
     RULES,
     SHARDS,
     Settings,
@@ -23,6 +24,7 @@ from padless.batching.schedule import Schedule
 from padless.batching.timeline import Position, Stage
 from padless.config.dataset import DatasetConfig
 from padless.data.examples.encoder import RULES_VERSION
+from padless.data.lazy import PREPROCESSING_VALUES
 from padless.order.changes import change
 from padless.order.mixed import MixedOrder
 from padless.order.order import ORDER_VERSION
@@ -32,7 +34,7 @@ from padless.util.errors import PadlessError, warn_once
 STATE_VERSION = 1
 STATE_KEY = "padless_state_version"
 HISTORY, OBJECTIVE = "history", "reference"  # Keys that a saved fingerprint has beside the settings.
-_OPTIONAL_KEYS = (HISTORY, OBJECTIVE, SHARDS, HOLDOUT_BY, "rules for chats")
+_OPTIONAL_KEYS = (HISTORY, OBJECTIVE, SHARDS, HOLDOUT_BY, PREPROCESSING_VALUES, "rules for chats")
 
 
 class LoaderState(TypedDict):
@@ -106,7 +108,7 @@ class SavedRun:
         saved, schedule = self.fingerprint, self._schedule
         # A mixed order compares its sources one by one.
         ignored = (BATCH_SIZE, DATA, "mix", HOLDOUT_BY) if isinstance(schedule.order, MixedOrder) else (BATCH_SIZE,)
-        refused = setting_changes(saved, schedule.settings, ignored)
+        refused = setting_changes(saved, schedule.settings, (*ignored, PREPROCESSING_VALUES))
         refused = refused or shard_changes(saved, schedule.settings, schedule.dataset)
         unknown = saved.keys() - {*schedule.settings, *_OPTIONAL_KEYS}
         if saved.get(RULES, 0) > RULES_VERSION:
@@ -114,6 +116,9 @@ class SavedRun:
         if unknown and not refused:
             raise _unknown_field(min(unknown))
         changes = Changes(refused, [] if refused else self._data_changes())
+        # Some of these values may not bear on the rows, so the user can let the run go on.
+        values = {name: value for name, value in saved.items() if name == PREPROCESSING_VALUES}
+        changes.continuable.extend(setting_changes(values, schedule.settings, [ORDER]))
         if saved[BATCH_SIZE] != schedule.batch_size:
             sizes = [size * self._keys.replication for size in (saved[BATCH_SIZE], schedule.batch_size)]
             # Streaming's other methods make the order of whole batches.

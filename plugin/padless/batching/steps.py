@@ -1,8 +1,8 @@
 """The loader for a training loop of one's own."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Literal, overload
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Literal
 
 from torch import nn
 from typing_extensions import Unpack
@@ -15,11 +15,12 @@ from padless.batching.loader import BatchLoader, StepSampler
 from padless.batching.metadata import METADATA, StepCounts, with_metadata
 from padless.batching.rank_batches import RankBatches
 from padless.batching.state import LoaderState, Wording
+from padless.batching.step import Cursor, Offer, Step
 from padless.batching.timeline import Position
 from padless.config.arguments import DatasetKeys, LoaderArguments
 from padless.config.loader import KINDS, parse_loader
 from padless.config.times import parse_duration
-from padless.util.errors import PadlessError, suggest
+from padless.util.errors import PadlessError, briefly, suggest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,34 +28,6 @@ if TYPE_CHECKING:
 __all__ = ["Step", "Steps"]
 
 _WORDING = Wording("global_batch_size", "To start the data afresh, load no state.")
-
-
-class Step:
-    """This rank's microbatches of one optimizer update. Every rank has as many, and a skipped step has none.
-
-    Attributes:
-        targets: The trained tokens of the whole step, over all ranks. For preferences, its pairs.
-    """
-
-    def __init__(self, microbatches: list[Batch], targets: int, when_done: Callable[[], None]) -> None:
-        self._microbatches, self._when_done = microbatches, when_done
-        self.targets = targets
-
-    def __len__(self) -> int:
-        return len(self._microbatches)
-
-    @overload
-    def __getitem__(self, index: int) -> Batch: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[Batch]: ...
-
-    def __getitem__(self, index: int | slice) -> Batch | list[Batch]:
-        return self._microbatches[index]
-
-    def __iter__(self) -> Iterator[Batch]:
-        yield from self._microbatches
-        self._when_done()
 
 
 class Steps:
@@ -97,8 +70,8 @@ class Steps:
         max_duration: str | int | None = None,
         **keys: Unpack[LoaderArguments],
     ) -> None:
-        if kind not in KINDS:
-            raise PadlessError(f"There is no kind of data named {kind!r}. {suggest(kind, KINDS)}")
+        if not isinstance(kind, str) or kind not in KINDS:
+            raise PadlessError(f"There is no kind of data named {briefly(kind)}. {suggest(kind, KINDS)}")
         rank, world_size = _checked_ranks(rank, world_size)
         _check_count("global_batch_size", global_batch_size)
         self._microbatch_size = global_batch_size if microbatch_size is None else microbatch_size
@@ -109,7 +82,7 @@ class Steps:
         self.batches.schedule.set_length(parse_duration(max_duration), 0)
         self.batches.schedule.require_duration()
         self._loader = BatchLoader(self.batches, StepSampler(self.batches))
-        self._after_last_given = self._first_not_done = Position()
+        self._cursor = Cursor()
 
     def __len__(self) -> int:
         """Count all the steps of the current epoch."""
@@ -117,26 +90,40 @@ class Steps:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next step, from 0."""
-        return self._after_last_given.epoch
+        """The epoch of the first step that has not been taken, from 0."""
+        return self._cursor.position.epoch
 
     def __iter__(self) -> Iterator[Step]:
-        """A step is done once its microbatches have been gone through. One that was only looked at comes again."""
+        """Give the steps that have not been taken, up to the end of the epoch in which the loop begins.
+
+        A step is taken once all its microbatches have been handed out, or once the same loop asks for the next step.
+        """
+        cursor = Cursor() if self._config.keys.evaluation else self._cursor
+        last_epoch = cursor.position.epoch
+        while cursor.position.epoch <= last_epoch:
+            yield from self._steps_until_disturbed(cursor)
+
+    def _steps_until_disturbed(self, cursor: Cursor) -> Iterator[Step]:
+        """Give steps until the epoch ends, or until another loop or a loaded state has moved the cursor."""
         if self.batches.prepared_state not in (None, self.batches.objective_state):
             raise PadlessError("This state has another reference. Call `compute_reference` after loading it.")
-        first = Position() if self._config.keys.evaluation else self._first_not_done
-        for step, batch in enumerate(self._loader.read(first, self.batches.steps_in(first.epoch)), first.step):
-            following = self.batches.schedule.timeline.normalised(Position(first.epoch, step + 1))
-            self._after_last_given = following
-            yield self._step(batch, Position(first.epoch, step), partial(self._mark_done, following))
-            self._mark_done(following)
+        first, timeline = cursor.position, self.batches.schedule.timeline
+        with contextlib.closing(self._loader.read(first, self.batches.steps_in(first.epoch))) as batches:
+            for step, batch in enumerate(batches, first.step):
+                following = timeline.normalised(Position(first.epoch, step + 1))
+                with Offer(cursor, following) as offer:
+                    yield self._step(batch, Position(first.epoch, step), offer)
+                if not offer.move_on():
+                    return
+        if cursor.position == first:  # The epoch has no steps.
+            cursor.position = Position(first.epoch + 1)
 
     def state_dict(self) -> LoaderState:
-        """Return a small state that resumes after the last step that was given out. It is the same on every rank."""
-        return self.batches.save_state(self._after_last_given)
+        """Return a small state that resumes at the first step that has not been taken. It is the same on every rank."""
+        return self.batches.save_state(self._cursor.position)
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        """Go on from a saved state, on any number of ranks.
+        """Go on from a saved state, on any number of ranks. A running loop goes on from there too.
 
         Args:
             state: What `state_dict` returned.
@@ -145,19 +132,15 @@ class Steps:
             PadlessError: If a setting that decides the order has changed. The message lists the changes.
         """
         position = self.batches.load_state(state, _WORDING)
-        self._after_last_given = self._first_not_done = self.batches.schedule.timeline.normalised(position)
+        self._cursor.load(self.batches.schedule.timeline.normalised(position))
 
-    def _mark_done(self, following: Position) -> None:
-        if following == self._after_last_given:
-            self._first_not_done = following
-
-    def _step(self, batch: Batch, position: Position, when_done: Callable[[], None]) -> Step:
+    def _step(self, batch: Batch, position: Position, offer: Offer) -> Step:
         if batch[METADATA].is_skipped:
-            return Step([], 0, when_done)
+            return Step([], 0, offer)
         batch, options = self._with_true_counts(batch, position), self.batches.layout_options(self._model)
         # DDP and FSDP average the ranks' gradients, which the scale undoes.
         microbatches = self.batches.split(batch, self._microbatch_size, options, loss_scale=self.batches.data_ranks)
-        return Step(microbatches, microbatches[0][METADATA].step_loss_terms, when_done)
+        return Step(microbatches, microbatches[0][METADATA].step_loss_terms, offer)
 
     def _with_true_counts(self, batch: Batch, position: Position) -> Batch:
         """The store knows the other ranks' targets, unless rows are tokenised late or the collator picks its own."""
@@ -175,7 +158,7 @@ class Steps:
 
 def _check_count(name: str, value: object) -> None:
     if type(value) is not int or value < 1:
-        raise PadlessError(f"`{name}` must be a whole number from 1, not {value!r}.")
+        raise PadlessError(f"`{name}` must be a whole number from 1, not {briefly(value)}.")
 
 
 def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from padless.config.values import YamlMapping, YamlValue
-from padless.util.errors import PadlessError, suggest
+from padless.util.errors import PadlessError, briefly, suggest
 
 K = TypeVar("K", bound="Keys")
 
@@ -19,7 +19,7 @@ def as_dict(values: object, where: str) -> YamlMapping:
     if isinstance(values, DictConfig):
         values = OmegaConf.to_container(values, resolve=True)
     if not isinstance(values, Mapping):
-        raise PadlessError(f"`{where}` must be a mapping of keys to values, not {values!r}.")
+        raise PadlessError(f"`{where}` must be a mapping of keys to values, not {briefly(values)}.")
     return dict(values)
 
 
@@ -61,7 +61,7 @@ def _describe(error: ValidationError, where: str) -> str:
     key = _dotted(where, fault["loc"][0])
     if fault["type"] == "missing":
         return f"`{key}` is required."
-    return f"`{key}` cannot be {fault['input']!r}. {fault['msg']}."
+    return f"`{key}` cannot be {briefly(fault['input'])}. {fault['msg']}."
 
 
 def plain(value: object) -> YamlValue:

@@ -17,6 +17,7 @@ from padless.data.store.reader import Store
 from padless.util.disk import digest, remembered
 from padless.util.ranges import expand
 
+PREPROCESSING_VALUES = "arguments and values of `preprocessing_fn`"
 _ROW_BITS = 40  # A file and a row make one number that sorts as the two do.
 
 
@@ -90,6 +91,8 @@ class LazyDataset(Dataset):
         for name in (*later_options, "holdout_by"):
             options.pop(name, None)
         rules = [options, self._encoder.chat_template_text, self._encoder.preprocessing.own_digest()]
+        if self._encoder.preprocessing.is_code:
+            later_options[PREPROCESSING_VALUES] = self._encoder.preprocessing.values_digest()
         return Fingerprint(
             "streamed" if config.is_streamed else "lazy",
             self._reader.content,

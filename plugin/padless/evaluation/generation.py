@@ -25,7 +25,7 @@ _SAFE_IN_BATCHES = {
     "begin_suppress_tokens",
     "cache_implementation",
 }
-_SET_ELSECALLBACK_NAME = {
+_SET_ELSEWHERE = {
     "max_length": "use `max_new_tokens`, one level up",
     "max_new_tokens": "it belongs one level up",
     "stop_strings": "use `stop`, one level up",
@@ -42,8 +42,8 @@ def check_options(keys: EvaluationKeys) -> None:
             raise PadlessError(
                 f"`{CALLBACK_NAME}.generation_kwargs.{name}` is not a generation option. {suggest(name, known)}"
             )
-        if name in _SET_ELSECALLBACK_NAME:
-            raise PadlessError(f"Remove `{CALLBACK_NAME}.generation_kwargs.{name}`: {_SET_ELSECALLBACK_NAME[name]}.")
+        if name in _SET_ELSEWHERE:
+            raise PadlessError(f"Remove `{CALLBACK_NAME}.generation_kwargs.{name}`: {_SET_ELSEWHERE[name]}.")
     try:
         GenerationConfig(**keys.generation_kwargs)
     except (ValueError, TypeError) as error:

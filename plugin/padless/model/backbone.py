@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from padless.model.dropout import DropoutRate, dropout_rates
 from padless.model.inputs import FlatInputs
 from padless.model.loss import LogitRules
 from padless.model.patching import Patch
@@ -30,6 +31,7 @@ class Backbone(ABC):
     def __init__(self, inner: "PreTrainedModel") -> None:
         self.inner, self.config = inner, inner.config
         self.checkpoint_patches: list[Patch] = []
+        self.is_dropout_off = False
 
     @abstractmethod
     def patches(self, inputs: FlatInputs) -> list[Patch]:
@@ -103,26 +105,17 @@ class Backbone(ABC):
         """
         if self.has_router_loss and any(module.training for module in self.inner.modules()):
             return "the model has a router loss, which counts every token"
-        if minds_dropout and any(module.training and getattr(module, name) for module, name in self._dropout_rates):
+        if minds_dropout and not self.is_dropout_off and any(rate.is_active for rate in self._dropout_rates):
             return "each sequence draws its own dropout (`share_prefixes: always` draws once for a shared prefix)"
         return None
 
-    def switch_off_dropout(self) -> None:
-        """Set every dropout rate to zero for good, without touching the config that is saved."""
-        for module, name in self._dropout_rates:
-            setattr(module, name, 0.0)
+    def dropout_patches(self) -> list[Patch]:
+        """Return the patches that switch dropout off for one pass, if `is_dropout_off` asks for that."""
+        return [rate.switched_off() for rate in self._dropout_rates] if self.is_dropout_off else []
 
     @cached_property
-    def _dropout_rates(self) -> list[tuple[nn.Module, str]]:
-        """Every dropout rate, as a module and the name of its attribute. A router's jitter counts too."""
-        rates: list[tuple[nn.Module, str]] = []
-        for module in self.inner.modules():
-            if isinstance(module, nn.Dropout):
-                rates.append((module, "p"))
-            for name, value in vars(module).items():
-                if isinstance(value, float) and ("drop" in name or "jitter" in name):
-                    rates.append((module, name))
-        return rates
+    def _dropout_rates(self) -> list[DropoutRate]:
+        return dropout_rates(self.inner)
 
     def refusal(self, cause: str) -> PadlessError:
         """Return the error for a model that cannot be run on flat rows."""

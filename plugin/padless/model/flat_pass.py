@@ -68,6 +68,7 @@ def _patch_model(
         )
     head_patch = backbone.replace_head(partial(_call_head, head))
     patches = [*backbone.patches(inputs), *backbone.checkpoint_patches, head_patch, *other_patches]
+    patches += backbone.dropout_patches()
     arguments = backbone.arguments(inputs)
     undo = contextlib.ExitStack()
     undo.enter_context(patched_in_both_passes(patches))

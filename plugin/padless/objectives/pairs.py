@@ -65,7 +65,7 @@ class PairObjective(Objective):
         """Return each pair's loss, and each sequence's reward."""
 
     def attach(self, backbone: Backbone) -> None:
-        backbone.switch_off_dropout()
+        backbone.is_dropout_off = True
 
     def check_batch(self, metadata: BatchMetadata) -> None:
         if not metadata.keeps_groups_whole or (np.bincount(metadata.groups) != 2).any():
@@ -111,6 +111,8 @@ class PreferenceObjective(PairObjective):
 
     def prepare(self, model: LiveModel, loaders: Sequence[RankBatches]) -> None:
         for loader in loaders:
+            if not loader.keeps_groups_whole:
+                raise not_pairs_error()
             stores = loader.schedule.dataset.known_stores()
             if stores:
                 has_margins = any(store.counts["margins"] for store in stores)

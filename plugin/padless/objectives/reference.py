@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from typing_extensions import NotRequired
 
-from padless.batching.rank_batches import RankBatches
+from padless.batching.rank_batches import RankBatches, resumed_loaders
 from padless.model.backbone import Backbone
 from padless.model.device import autocast_dtype, is_sharded, to_device
 from padless.model.objective import LiveModel
@@ -26,6 +26,7 @@ from padless.objectives.table import Table, folder_for_probe
 from padless.objectives.weights import Candidate
 from padless.util.disk import digest
 from padless.util.errors import PadlessError, warn_once
+from padless.util.json_value import JsonValue
 
 _NAMING_VERSION = 1  # Entries of any version are found under the same name.
 # How far rounding on another device may move a log-probability, as a part of its size.
@@ -69,14 +70,10 @@ class Reference:
 
     def compute(self, live: LiveModel, loaders: Sequence[RankBatches]) -> None:
         """Put every sequence of these loaders in the table. All ranks call this together."""
-        saved = next((loader.objective_state for loader in loaders if loader.objective_state), None)
+        saved = self._saved_origin(loaders)
         if saved and saved != self._origin:
-            self._origin, self._table, self._covered_loaders = (
-                cast(_Origin, copy.deepcopy(saved)),
-                Table(),
-                weakref.WeakSet(),
-            )
-            self._was_saved = True
+            self._origin, self._was_saved = cast(_Origin, copy.deepcopy(saved)), True
+            self._table, self._covered_loaders = Table(), weakref.WeakSet()
         with contextlib.ExitStack() as stack:
             settled = None
             if self._origin is None or (self._name and not self._covered_loaders):
@@ -96,6 +93,26 @@ class Reference:
                 self._covered_loaders.add(loader)
         for loader in loaders:
             loader.objective_state = loader.prepared_state = copy.deepcopy(dict(self._settled_origin))
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy keeps the table. Loaders are not copied, so it looks their pairs up in the cache again if asked."""
+        return {**vars(self), "_covered_loaders": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _covered_loaders=weakref.WeakSet())
+
+    def _saved_origin(self, loaders: Sequence[RankBatches]) -> dict[str, JsonValue] | None:
+        """Return the origin in the loaders' state. One that was loaded counts before one that a call left there."""
+        training = [loader for loader in loaders if not loader.config.keys.evaluation]
+        candidates = [*training, *loaders]
+        if not training and self._origin is None:  # The loader of training may have been given a state already.
+            candidates += resumed_loaders()
+        for loader in candidates:
+            if loader.objective_state and loader.objective_state != loader.prepared_state:
+                return loader.objective_state
+        if self._origin is None:  # A model may be wrapped anew in the midst of its run.
+            return next((loader.objective_state for loader in training if loader.objective_state), None)
+        return None
 
     @property
     def _settled_origin(self) -> _Origin:
@@ -183,10 +200,18 @@ def _dtypes(live: LiveModel) -> tuple[torch.dtype | None, torch.dtype | None, to
     return autocast_dtype(live.device), fsdp_dtype, next(live.root.parameters()).dtype
 
 
+def _fsdp2_dtypes(live: LiveModel) -> list[torch.dtype]:
+    """Return the types in which FSDP2 computes, and passes on what a layer gives."""
+    policies = [module._get_fsdp_state()._mp_policy for module in live.root.modules() if hasattr(module, "unshard")]
+    dtypes = {dtype for policy in policies for dtype in (policy.param_dtype, policy.output_dtype)}
+    return sorted(dtypes - {None}, key=str)
+
+
 def _precision_name(live: LiveModel) -> str:
-    return " ".join(str(dtype).removeprefix("torch.") for dtype in _dtypes(live))
+    return " ".join(str(dtype).removeprefix("torch.") for dtype in (*_dtypes(live), *_fsdp2_dtypes(live)))
 
 
 def _tolerance(live: LiveModel) -> float:
-    is_exact = live.device.type == "cpu" and all(dtype is None or dtype.itemsize >= 4 for dtype in _dtypes(live))
+    dtypes = (*_dtypes(live), *_fsdp2_dtypes(live))
+    is_exact = live.device.type == "cpu" and all(dtype is None or dtype.itemsize >= 4 for dtype in dtypes)
     return _TOLERANCE if is_exact else _HALF_PRECISION_TOLERANCE  # An accelerator may compute fp32 as TF32.

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import reprlib
 from collections.abc import Iterable
 
 log = logging.getLogger("padless")
@@ -53,8 +54,16 @@ def forget_warnings() -> None:
 def suggest(word: object, choices: Iterable[str]) -> str:
     """Return a sentence that names the choice nearest to `word`, or all the choices if none is near."""
     options = sorted(choices)
-    nearest = difflib.get_close_matches(str(word), options, n=1)
+    nearest = difflib.get_close_matches(str(word)[:200], options, n=1)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(options)}."
+
+
+def briefly(value: object) -> str:
+    """Return a value's `repr`, cut short, since what stands in the wrong place may be a whole data set."""
+    short = reprlib.Repr()
+    short.maxlevel, short.maxstring, short.maxother = 2, 120, 120
+    text = short.repr(value)
+    return text if len(text) <= 240 else f"{text[:240]}..."
 
 
 def counted(count: int, noun: str) -> str:

@@ -9,15 +9,16 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 
 import cloudpickle
 import numpy as np
 
-from padless.data.examples.files_read import INSTALLED_FOLDERS, entry_for, recording_opened_files
+from padless.data.examples.bound_values import describe_values, is_users_module
+from padless.data.examples.files_read import entry_for, recording_opened_files
 from padless.data.sources.rows import Fields
 from padless.util.disk import digest
-from padless.util.errors import BadRow, PadlessError
+from padless.util.errors import BadRow, PadlessError, briefly
 from padless.util.templates import field_of
 
 _PLAIN_DATA = (str, bytes, int, float, tuple, list, set, frozenset, dict, re.Pattern, np.ndarray)
@@ -69,6 +70,11 @@ class Preprocessing:
         except (OSError, TypeError):
             return digest(getattr(self._function, "__qualname__", type(self._function).__name__))
 
+    def values_digest(self) -> str:
+        """Returns a digest of the values that the function is bound to or reads, which is the same on every machine."""
+        assert self._function is not None
+        return digest(describe_values([self._function, _global_values(_innermost(self._function))]))
+
     def full_digest(self) -> str:
         """Returns a digest of the function, the values that it uses, its module, and the user's other modules."""
         if self._function is None or isinstance(self._setting, Mapping):
@@ -116,8 +122,8 @@ def _resolve(setting: object) -> Callable[[Fields], object] | None:
         return lambda fields: {name: field_of(fields, source) for name, source in setting.items()}
     if not isinstance(setting, str) or ":" not in setting:
         raise PadlessError(
-            f"`preprocessing_fn` cannot be {setting!r}. Give `module:function`, a name registered with Foundry, or a "
-            "mapping from `prompt` and `response` to fields."
+            f"`preprocessing_fn` cannot be {briefly(setting)}. Give `module:function`, a name registered with Foundry, "
+            "or a mapping from `prompt` and `response` to fields."
         )
     module, name = setting.split(":", 1)
     try:
@@ -147,7 +153,7 @@ def _module_sources(function: Callable[..., object]) -> set[str]:
         for value in list(namespace.values()):
             is_code = inspect.isfunction(value) or inspect.isclass(value)
             module = sys.modules.get(value.__module__) if is_code else value
-            if inspect.ismodule(module) and _is_users_module(module):
+            if inspect.ismodule(module) and is_users_module(module):
                 namespaces.append(vars(module))
     return set(source_by_file.values())
 
@@ -163,13 +169,13 @@ def _global_values(function: Callable[..., object]) -> dict[str, object]:
         seen.add(current)
         names = _names_in(current.__code__)
         modules = [current.__globals__.get(name) for name in names]
-        users_modules = [module for module in modules if inspect.ismodule(module) and _is_users_module(module)]
+        users_modules = [module for module in modules if inspect.ismodule(module) and is_users_module(module)]
         for namespace in (current.__globals__, *map(vars, users_modules)):
             for name in names & namespace.keys():
                 value = namespace[name]
                 if isinstance(value, _PLAIN_DATA) or type(value).__name__ in ("DataFrame", "Series"):
                     values[f"{namespace.get('__name__')}.{name}"] = value
-                elif callable(value) and _is_users_module(inspect.getmodule(value) or sys):
+                elif callable(value) and is_users_module(inspect.getmodule(value) or sys):
                     waiting += vars(value).values() if inspect.isclass(value) else [_innermost(value)]
     return dict(sorted(values.items()))
 
@@ -177,8 +183,3 @@ def _global_values(function: Callable[..., object]) -> dict[str, object]:
 def _names_in(code: CodeType) -> set[str]:
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return set(code.co_names).union(*map(_names_in, inner))
-
-
-def _is_users_module(module: ModuleType) -> bool:
-    file = vars(module).get("__file__")
-    return bool(file and not file.startswith(INSTALLED_FOLDERS))

@@ -35,9 +35,10 @@ def version_of(name: str) -> str | None:
             return _version_on_the_web(name)
         import fsspec
 
-        file_system, path = fsspec.url_to_fs(name)
+        file_system, path = fsspec.core.url_to_fs(name)
         details = file_system.info(path)
-        return str([details["size"], details.get("etag") or details["mtime"]])
+        # A file of a repository on the Hugging Face hub has only a `blob_id`.
+        return str([details["size"], details.get("etag") or details.get("blob_id") or details["mtime"]])
     return None
 
 

@@ -25,7 +25,7 @@ from padless.integrations.composer.clock_sampler import ClockSampler
 from padless.integrations.composer.internals import CallingTrainer
 from padless.integrations.composer.models import FlatRowModel
 from padless.model.objective import CrossEntropy
-from padless.util.errors import PadlessError, warn_once
+from padless.util.errors import PadlessError, briefly, warn_once
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -96,7 +96,9 @@ def build_text_loader(
 def build_loader(config: LoaderConfig, tokenizer: "PreTrainedTokenizerBase", device_batch_size: int) -> DataSpec:
     """Build any of the three loaders, for this rank. All ranks call this together."""
     if not isinstance(device_batch_size, int) or device_batch_size < 1:
-        raise PadlessError(f"The batch size of a device must be a whole number from 1, not {device_batch_size!r}.")
+        raise PadlessError(
+            f"The batch size of a device must be a whole number from 1, not {briefly(device_batch_size)}."
+        )
     count_tokens, world_size = token_counter(config.keys.token_counter), dist.get_world_size()
     global_batch_size = device_batch_size * count_data_ranks(world_size, config.dataset.replication)
     batches = _SavedBatches(config, tokenizer, global_batch_size, dist.get_global_rank(), world_size)

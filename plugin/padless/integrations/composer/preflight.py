@@ -9,6 +9,7 @@ from padless.batching.counters import token_counter
 from padless.batching.state import stock_checkpoint_error
 from padless.cli.registry import HostRegistry
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
+from padless.config.evaluation import CALLBACK_NAME
 from padless.config.loader import LoaderConfig
 from padless.config.model import PAIR_MODELS
 from padless.config.values import YamlMapping
@@ -23,6 +24,7 @@ _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "fi
 
 def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
     """Check every loader of a YAML, and add to padless's loaders, in place, what they must know of the run."""
+    _move_eval_first_to_generation(config)
     model = str((config.get("model") or {}).get("name"))
     for role, loader in loaders_of(config).items():
         where = key_of(role)
@@ -46,6 +48,15 @@ def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
             _check_sharded_checkpoint(config)
         elif parsed.keys.drop_last:
             warn_once(f"`{where}.drop_last` has no effect: evaluation scores every row.")
+
+
+def _move_eval_first_to_generation(config: YamlMapping) -> None:
+    """Foundry calls Composer's `eval` for `eval_first`, which fails in a run that has no evaluator."""
+    callbacks = config.get("callbacks") or {}
+    has_evaluators = any(config.get(key) for key in ("eval_loader", "eval_loaders", "icl_tasks", "icl_tasks_str"))
+    if config.get("eval_first") and CALLBACK_NAME in callbacks and not has_evaluators:
+        callbacks[CALLBACK_NAME] = {"eval_first": True, **(callbacks[CALLBACK_NAME] or {})}
+        config["eval_first"] = False
 
 
 def _is_known(model: str) -> bool:
