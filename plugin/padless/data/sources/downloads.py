@@ -23,7 +23,7 @@ def _fetch(address: str, destination: Path) -> None:
     else:
         import fsspec
 
-        file_system, name = fsspec.url_to_fs(address)
+        file_system, name = fsspec.core.url_to_fs(address)
         file_system.get_file(name, str(destination))
 
 
@@ -102,7 +102,7 @@ def names_in(folder: str) -> list[str]:
             return list_folder(folder)
         import fsspec
 
-        file_system, name = fsspec.url_to_fs(folder)
+        file_system, name = fsspec.core.url_to_fs(folder)
         return [PurePosixPath(entry).name for entry in file_system.glob(f"{name}/*")]
     except Exception as error:
         raise PadlessError(f"Cannot list {folder}: {error}. Check the address and credentials.") from error
