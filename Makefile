@@ -9,7 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := --quiet --numprocesses 2 --dist worksteal
 # These need no host, and depend on the versions of torch and transformers.
 CORE_TESTS := tests/model tests/verify tests/cli tests/batching/test_steps.py tests/batching/test_core_alone.py \
-	tests/objectives/test_pair_models.py tests/objectives/test_own_objective.py
+	tests/objectives/test_pair_models.py tests/objectives/test_own_objective.py \
+	tests/data/examples/test_every_template.py tests/data/examples/test_template_parts.py
+# TRL is installed for its chat templates alone: it needs a later transformers than Foundry allows.
+TRL := trl==1.20.0
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 
 .PHONY: setup quick test test-foundry test-core test-composer models lint demo bench lock
@@ -20,18 +23,18 @@ $(UV):
 	$(PYTHON) -m venv .uv
 	.uv/bin/pip install --quiet uv==0.13.15
 
-# TRL is installed for its chat templates alone: it needs a later transformers than Foundry allows.
 .venv/.ready: requirements.lock pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .uv/bin/python .venv
 	$(UV) pip sync --quiet --python .venv/bin/python requirements.lock
-	$(UV) pip install --quiet --python .venv/bin/python --no-deps --editable . trl==1.20.0
+	$(UV) pip install --quiet --python .venv/bin/python --no-deps --editable . $(TRL)
 	touch $@
 
 # padless-core with transformers 5: alone on the newest torch, and with Composer.
+.venv-core/.ready: WITHOUT_DEPS := $(TRL)
 .venv-%/.ready: locks/%.lock plugin/pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .uv/bin/python $(@D)
 	$(UV) pip sync --quiet --python $(@D)/bin/python $<
-	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps --editable plugin
+	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps --editable plugin $(WITHOUT_DEPS)
 	touch $@
 
 # A part of `make test` that reaches every folder of the source.

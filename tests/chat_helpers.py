@@ -1,9 +1,11 @@
 """Tokenizers for TRL's chat templates, and what padless trains under them."""
 
+import datetime
 import functools
 import importlib.metadata
 import itertools
 import re
+from unittest import mock
 
 import tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -40,6 +42,13 @@ def tokenizer_for(template):
         "additional_special_tokens": sorted(set(re.findall(MARKER, text))),
     }
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=text, **special)
+
+
+def rendered_by_transformers(template, messages, **keys):
+    """The text of a chat on the default `chat_date`, by transformers alone."""
+    with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+        clock.now.return_value = datetime.datetime(2024, 7, 26)
+        return tokenizer_for(template).apply_chat_template(messages, tokenize=False, date_string="26 Jul 2024", **keys)
 
 
 def encoder_for(template, **keys):

@@ -16,22 +16,6 @@ _ROW_WARNINGS = {
         "earlier replies are",
         "{count} only context. `target_responses: all` trains them too.",
     ),
-    "reasoning_dropped": (
-        "earlier reply",
-        "earlier replies",
-        "the chat template drops the reasoning of {count}. `target_responses: each` trains every reply with its own.",
-    ),
-    "reasoning_without_place": (
-        "reply",
-        "replies",
-        "the chat template has no place for the reasoning of {count}, which is not trained. Set a `chat_template` or "
-        "`chat_template_kwargs` that writes reasoning, or move it into the content.",
-    ),
-    "tools_without_place": (
-        "chat",
-        "chats",
-        "the chat template does not write the `tools` of {count}. Describe them in the system prompt.",
-    ),
     "split_calls": ("call", "calls", "the chat template takes one call a turn, so {count} got a turn of their own."),
     "empty_replies": ("reply is", "replies are", "{count} empty, and teach the model to stop at once."),
     "unread": (

@@ -137,11 +137,11 @@ def test_a_token_that_joins_the_header_to_its_reply_is_trained():
     assert trained == ["\n\n\n\nYes<|im_end|>"]
 
 
-def test_qwen3_trains_the_thinking_that_its_template_keeps():
+def test_qwen3_keeps_only_the_last_thinking_in_a_whole_chat():
     messages = chat("One", "<think>\nold\n</think>\n\nA", "Two", "<think>\nnew\n</think>\n\nB")
-    ((ids, trained),) = encode("qwen3", [{"messages": messages}])
+    ((ids, trained),) = encode("qwen3", [{"messages": messages}], target_responses="last")
     assert ids == template_ids("qwen3", messages)
-    assert trained == ["A<|im_end|>", "<think>\nnew\n</think>\n\nB<|im_end|>"]
+    assert trained == ["<think>\nnew\n</think>\n\nB<|im_end|>"]
 
 
 @pytest.mark.parametrize("family", ["llama3_2", "granite"])

@@ -1,15 +1,18 @@
 """Every template that TRL ships. The oracle is transformers' own rendering, and words that stand once in a chat."""
 
-import datetime
+import contextlib
 import functools
 import json
 import re
+from unittest import mock
 
 import pytest
 
 from chat_helpers import MARKER, TEMPLATES, TOOLS, call, read, reply, result, tokenizer_for, user
+from chat_helpers import rendered_by_transformers as render
 from helpers import sweep
 from padless import PadlessError
+from padless.data.examples.chats import windows
 
 NAMES = sorted(each.stem for each in TEMPLATES.glob("*.jinja") if not each.stem.endswith("_training"))
 ONE_OF_EACH_FAMILY = [
@@ -37,14 +40,15 @@ CHATS = {
 WORD = re.compile(r"(?<!_)(?:Sys|Ask|Say|Why|Arg|Got)\d")
 
 
-def render(name, messages, **keys):
-    date = datetime.date(2024, 7, 26)
-    keys.update(tokenize=False, strftime_now=date.strftime, date_string="26 Jul 2024")
-    return tokenizer_for(name).apply_chat_template(messages, **keys)
-
-
 def words_of(messages):
     return set(WORD.findall(json.dumps(messages)))
+
+
+def as_the_template_takes(name, messages):
+    """Templates for images take only content parts."""
+    if not name.startswith(("idefics", "llava", "smolvlm")):
+        return messages
+    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
 @functools.cache
@@ -62,38 +66,82 @@ def can_write_a_tool_round(name):
     return False
 
 
+def writes_reasoning(name, messages):
+    """Whether the template writes the last reply's reasoning, under any key."""
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        with contextlib.suppress(Exception):
+            if "Why0" in render(name, [*messages[:-1], {**messages[-1], key: "Why0"}]):
+                return True
+    return False
+
+
+def has_no_place_for(name, part):
+    if part == "system":
+        return "Sys0" not in render(name, as_the_template_takes(name, [SYSTEM, user("Ask1"), reply("Say2")]))
+    if part == "reasoning":
+        return not writes_reasoning(name, [user("Ask1"), reply("Say2")]) or not writes_reasoning(
+            name, [user("Ask1"), call("Arg2", text="")]
+        )
+    return not can_write_a_tool_round(name) or "The weather tomorrow" not in render(name, [user("Ask1")], tools=TOOLS)
+
+
+def read_as_advised(name, row, mode):
+    """Reads a row, with each name in `ignore_fields` that a refusal asks for. Returns the sequences and those names."""
+    ignored = []
+    while True:
+        try:
+            return read(name, row, target_responses=mode, ignore_fields=ignored)[0], ignored
+        except PadlessError as error:
+            advice = re.search(r"`ignore_fields: \[(\w+)\]`", str(error))
+            if not advice or advice[1] in ignored:
+                raise
+            assert has_no_place_for(name, advice[1]), error
+            ignored.append(advice[1])
+
+
 @pytest.mark.parametrize("name", sweep(NAMES, always=ONE_OF_EACH_FAMILY))
-def test_no_chat_is_wrong_in_silence_and_only_what_cannot_be_written_is_refused(name):
+def test_no_part_of_a_chat_is_lost_and_only_what_cannot_be_written_is_refused(name):
     for kind, messages in CHATS.items():
-        has_tools = any("tool_calls" in each for each in messages)
-        replies = words_of([each for each in messages if each["role"] == "assistant"])
+        has_tools = any("tool_calls" in message for message in messages)
         for mode in ("all", "each"):
             where = f"{kind}, {mode}"
-            try:
-                found, ledger = read(name, {"messages": messages, "tools": TOOLS * has_tools}, target_responses=mode)
-            except PadlessError as error:
-                is_system_dropped = kind == "system" and "Sys0" not in render(name, messages[:2])
-                assert (has_tools and not can_write_a_tool_round(name)) or is_system_dropped, f"{where}: {error}"
-                continue
-            runs = [run for _, own in found for run in own]
-            trained = WORD.findall("".join(runs))
-            assert len(trained) == len(set(trained)) and set(trained) <= replies, (where, runs)
-            missing = replies - set(trained)
-            assert all(each.startswith("Why") for each in missing), (where, runs)
-            reported = ledger["reasoning_without_place"] + ledger["reasoning_dropped"] * (mode == "all")
-            assert len(missing) == reported, (where, runs)
-            assert words_of(found[-1][0]) >= {each for each in words_of(messages[:-1]) if each[:3] != "Why"}, where
+            sequences, ignored = read_as_advised(name, {"messages": messages, "tools": TOOLS * has_tools}, mode)
+            left_out = ["Why"] * ("reasoning" in ignored) + ["Sys"] * ("system" in ignored)
+            if "tools" in ignored and not can_write_a_tool_round(name):
+                left_out += ["Arg", "Got"]
+            kept = {word for word in words_of(messages) if word[:3] not in left_out}
+            replies = kept & words_of([message for message in messages if message["role"] == "assistant"])
+            runs = [run for _, sequence_runs in sequences for run in sequence_runs]
+            assert sorted(WORD.findall("".join(runs))) == sorted(replies), (where, runs)
+            last_text = sequences[-1][0]
+            assert words_of(last_text) >= {word for word in kept & words_of(messages[:-1]) if word[:3] != "Why"}, where
+            assert ("The weather tomorrow" in last_text) == (has_tools and "tools" not in ignored), where
             for run in runs:
                 assert re.search(rf"({MARKER}|</s>|</assistant>)$", run), (where, run)
-                assert not re.search(r"None|\{'city", run), (where, run)
+                assert not re.search(r"None|\{'city|type.: .(text|thinking)", run), (where, run)
+
+
+@pytest.mark.parametrize("name", sweep(NAMES, always=["gptoss", "qwen3", "deepseekv3", "mistral"]))
+def test_replies_from_windows_are_those_from_the_whole_chat(name):
+    rounds = [turn for city in ("Arg1", "Arg2", "Arg3") for turn in (call(city, reasoning="Why"), result(city, "Got"))]
+    messages = [*CHATS["reasoning"], user("Ask5"), *rounds, reply("Say6", reasoning="Why6"), *CHATS["plain"]]
+    row = {"messages": messages + CHATS["calls with reasoning"]}
+
+    def outcome(few_replies):
+        with mock.patch.object(windows, "_FEW_REPLIES", few_replies):
+            try:
+                return read_as_advised(name, row, "each")
+            except PadlessError as error:
+                return str(error)
+
+    assert outcome(0) == outcome(99)
 
 
 @pytest.mark.parametrize("name", sweep(NAMES, always=ONE_OF_EACH_FAMILY))
 def test_with_each_a_reply_follows_the_generation_prompt_for_the_turns_before_it(name):
     messages = CHATS["plain"]
-    if "Ask1" not in (render(name, messages) if not name.startswith(("idefics", "llava", "smolvlm")) else ""):
-        pytest.skip("a template for images, which takes only content parts")
     found, _ = read(name, {"messages": messages}, target_responses="each")
+    messages = as_the_template_takes(name, messages)
     pairs = [(text[: text.index(run)], run) for text, runs in found for run in runs]
     for place, (context, run) in zip((1, 3), pairs, strict=True):
         prompt, whole = render(name, messages[:place], add_generation_prompt=True), render(name, messages[: place + 1])
@@ -121,9 +169,7 @@ def test_masks_agree_with_the_training_twin(name):
 
     The model generates none of the first, and of the others only what the generation prompt lacks.
     """
-    if name.startswith(("idefics", "llava", "smolvlm")):
-        pytest.skip("a template for images, which takes only content parts")
-    messages = CHATS["plain"][:2]
+    messages = as_the_template_takes(name, CHATS["plain"][:2])
     ((_, (ours,)),), _ = read(name, {"messages": messages})
     theirs = trained_by_twin(name, messages)
     prompt = render(name, messages[:1], add_generation_prompt=True)

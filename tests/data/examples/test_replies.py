@@ -79,15 +79,12 @@ def test_reasoning_in_any_form_is_trained_in_the_templates_own(message, template
 @pytest.mark.parametrize(
     ("template", "row", "told"),
     [
-        ("smollm2", {"messages": THOUGHTS[:2]}, "no place for the reasoning of 2 replies"),
-        ("qwen3", {"messages": THOUGHTS}, "the reasoning of 2 earlier replies. `target_responses: each`"),
         ("qwen3", {"messages": [user("a"), reply("")]}, "2 replies are empty"),
         ("qwen3", {"messages": [user("a"), reply("b", rating=1)]}, "`rating` stands 2 times"),
         ("qwen3", {"messages": [{**user("a"), "name": "Al"}, reply("b")]}, "`name` stands 2 times"),
         ("qwen3", {"prompt": "a", "completion": "b", "weight": 0}, "set `weight_field: weight`"),
         ("qwen3", {"prompt": "a", "completion": "b", "label": False}, "set `weight_field: label`"),
         ("qwen3", {"prompt": "a", "completion": "b", "system": "c"}, "2 rows have the field `system`"),
-        ("deepseekv3", ROUND, "does not write the `tools` of 2 chats"),
     ],
 )
 def test_what_is_not_trained_as_the_row_has_it_is_told_once(template, row, told, keys, caplog):
@@ -102,7 +99,7 @@ def test_each_trains_every_reply_after_the_history_that_the_model_would_see():
         [f"<think>\n{a}\n</think>\n\n{b}<|im_end|>"] for a, b in (("Six sevens.", "42."), ("Halve it.", "21."))
     ]
     assert "Six sevens" not in found[1][0]
-    assert (counts["sequences"], counts["reasoning_dropped"]) == (1, 0)
+    assert counts["sequences"] == 1
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "llama3_1", "glm5_3"])
@@ -363,7 +360,7 @@ def test_real_chats_are_read_whole(name, template):
     rows = read_rows(real_data(name))[:: 1 if name.startswith("reasoning") else 10]
     for mode in ("all", "each"):
         counts = encoder_for(template, target_responses=mode).encode(enumerate(rows, 1), 0, name).row_log.counts
-        assert (counts["examples"], counts["truncated"], counts["reasoning_without_place"]) == (len(rows), 0, 0)
+        assert (counts["examples"], counts["truncated"]) == (len(rows), 0)
 
 
 def test_a_checkpoint_of_misread_chats_is_refused_with_the_cause():

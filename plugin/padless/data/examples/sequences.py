@@ -40,7 +40,13 @@ class SequenceBuilder:
     def _make_writer(self, variables_json: str) -> ChatWriter:
         original = self._tokenizer.original
         added_tokens = {*original.get_added_vocab(), *original.all_special_tokens}
-        return ChatWriter(self.chat_template, json.loads(variables_json), added_tokens, original.eos_token or "")
+        return ChatWriter(
+            self.chat_template,
+            json.loads(variables_json),
+            added_tokens,
+            original.eos_token or "",
+            self._config.ignore_fields,
+        )
 
     def render(self, content: Content, counts: Counter[str]) -> Rendered:
         """Writes a chat as text, and passes the rest on. What is not trained as the row has it goes in `counts`."""

@@ -60,6 +60,7 @@ class Dialect:
         self.has_think_tags = not has_reasoning_field and self._knows_think_tags()
         if self.has_think_tags:
             self._format = self._format._replace(reasoning="tags")
+        self.takes_reasoning = has_reasoning_field or self.has_think_tags
 
     def _choose_content_format(self) -> None:
         self._adopt_first([self._format, self._format._replace(is_content_parts=True)], REPLY)
@@ -82,8 +83,8 @@ class Dialect:
         for candidate in formats:
             self._format = candidate
             text = self.try_render(turns) or ""
-            # A template that expects text prints an object as Python does.
-            has_printed_object = re.search(r"\{'(a|type|role)': ", text) is not None
+            # A template that expects text prints an object as Python does, or a content part as JSON.
+            has_printed_object = re.search(r"""\{'(a|type|role)': |"type": ?"(text|thinking)\"""", text) is not None
             if placeholders_in(text) >= placeholders_of(turns[-1]) and not has_printed_object:
                 return True
         self._format = previous

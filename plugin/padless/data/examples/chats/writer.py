@@ -2,12 +2,13 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from padless.data.examples.chats import probes
 from padless.data.examples.chats.dialect import Dialect
 from padless.data.examples.chats.markers import REPLIES_UNCLEAR, Markers
+from padless.data.examples.chats.parts import OptionalParts, no_place_for
 from padless.data.examples.chats.probes import (
     CALL,
     REASONED_CALL,
@@ -28,6 +29,7 @@ from padless.data.examples.chats.replies import Reply, ReplyFinder
 from padless.data.examples.chats.scan import Scanner, Span
 from padless.data.examples.chats.template import ChatTemplate
 from padless.data.examples.chats.turns import Conversation, JsonObject, Tools, Turn, reply_indices
+from padless.data.examples.chats.windows import replies_in_context
 from padless.util.corrections import note_correction
 from padless.util.errors import BadRow
 
@@ -57,8 +59,17 @@ class _ShapeReport(NamedTuple):
 class ChatWriter:
     """Writes chats with one template and one set of variables, and marks their replies."""
 
-    def __init__(self, template: ChatTemplate, variables: JsonObject, added_tokens: set[str], eos: str) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        variables: JsonObject,
+        added_tokens: set[str],
+        eos: str,
+        ignore_fields: Collection[str] = (),
+    ) -> None:
+        self._template = template
         self._dialect = Dialect(template, variables)
+        self._parts = OptionalParts(self._dialect, ignore_fields)
         self._markers = Markers(self._dialect, added_tokens, eos)
         self._finder = ReplyFinder(self._dialect, self._markers)
         # A probe's answer depends on the kinds of turns alone, so many chats share it.
@@ -71,6 +82,12 @@ class ChatWriter:
 
     def write(self, chat: Conversation, target_responses: str, counts: Counter[str]) -> list[MarkedText]:
         """Returns one text, or one for each trained reply. What is not trained as the row has it goes in `counts`."""
+        chat = self._parts.without_ignored(chat)
+        if self._template.adds_eos:
+            note_correction("the tokenizer's EOS follows a reply in ChatML")
+        if not reply_indices(chat.turns):  # Each was a call, which `ignore_fields` left out.
+            counts["chats"] += 1
+            return [MarkedText("", [], [])]
         self._count_unread_keys(chat.turns, counts)
         turns = self._dialect.adapt(chat.turns)
         counts.update(chats=1, split_calls=sum(turn.is_continuation for turn in turns))
@@ -79,16 +96,18 @@ class ChatWriter:
             turns = turns[: trained[-1] + 1]  # What follows would make it history, without reasoning or a stop token.
         shape = tuple(map(kind_of, turns))
         has_tools = bool(chat.tools)
-        self._check_tools(chat.tools, counts)
-        counts["reasoning_without_place"] += sum(not self._can_write_reasoning(turns, index) for index in trained)
+        if trained:
+            self._parts.check(turns[: trained[-1] + 1], chat.tools)
+            self._check_reasoning(turns, trained)
 
         needs_text_per_reply = target_responses == "each" and not self._keeps_history(frozenset(shape), has_tools)
         if not needs_text_per_reply:
-            whole = self._write_whole(turns, shape, chat.tools, trained, counts)
+            whole = self._write_whole(turns, shape, chat.tools, trained)
             if whole is not None:
                 return [whole]
 
-        replies = [self._reply_in_context(turns[: index + 1], chat.tools) for index in trained]
+        written = replies_in_context(self._finder, turns, chat.tools, trained, self._template.switches)
+        replies = [self._with_reasoning(reply, turns, index) for reply, index in zip(written, trained, strict=True)]
         self._check_nothing_is_left_out(shape, has_tools, trained)
         if not replies:
             return [MarkedText(self._dialect.render(turns, chat.tools), [], [])]
@@ -99,23 +118,30 @@ class ChatWriter:
 
     def last_reply(self, chat: Conversation) -> Reply:
         """Returns the reply that this chat ends with, in the context that the model would have had."""
+        chat = self._parts.without_ignored(chat)
+        if not chat.turns or not chat.turns[-1].is_reply:
+            raise BadRow("The last reply is a tool call, which `ignore_fields` leaves out. Remove the row.")
         turns = self._dialect.adapt(chat.turns)
-        self._check_tools(chat.tools, Counter())
+        self._parts.check(turns, chat.tools)
         self._check_nothing_is_left_out(tuple(map(kind_of, turns)), bool(chat.tools), [len(turns) - 1])
         return self._reply_in_context(turns, chat.tools)
 
     def _reply_in_context(self, turns: Sequence[Turn], tools: Tools) -> Reply:
         """Returns the last turn, in the context that the model would have had, and with its reasoning."""
-        reply = self._finder.last_reply(turns, tools)
-        if self._needs_reasoning_put_back(turns, len(turns) - 1):
-            context, text = self._finder.with_reasoning(reply.context, reply.text, turns[-1])
+        return self._with_reasoning(self._finder.last_reply(turns, tools), turns, len(turns) - 1)
+
+    def _with_reasoning(self, reply: Reply, turns: Sequence[Turn], index: int) -> Reply:
+        """Returns the reply of the turn with this index, with its reasoning put back if the template stripped it."""
+        if self._needs_reasoning_put_back(turns, index):
+            context, text = self._finder.with_reasoning(reply.context, reply.text, turns[index])
             return Reply(context, text, reply.added_stop)
         return reply
 
-    def _write_whole(
-        self, turns: list[Turn], shape: _Shape, tools: Tools, trained: list[int], counts: Counter[str]
-    ) -> MarkedText | None:
-        """Renders the chat once and scans it for replies. Returns None where the scan cannot be trusted."""
+    def _write_whole(self, turns: list[Turn], shape: _Shape, tools: Tools, trained: list[int]) -> MarkedText | None:
+        """Renders the chat once and scans it for replies.
+
+        Returns None where the scan cannot be trusted, or where that text lacks a part of a trained reply.
+        """
         messages = self._dialect.messages(turns)
         text = self._dialect.render_messages(messages, tools)
         report = self._shape_report(shape, bool(tools))
@@ -133,14 +159,15 @@ class ChatWriter:
             text += added_stop
             end = start + len(reply) + len(added_stop)
         stripped = [index for index in trained if {placeholder(index), placeholder(index, "thought")} & report.left_out]
-        if last in stripped:
+        if last in stripped and self._needs_reasoning_put_back(turns, last):
             stripped.remove(last)
-            if self._needs_reasoning_put_back(turns, last):
-                context, reply = self._finder.with_reasoning(text[:start], text[start:end], turns[last])
-                text = context + reply + text[end:]
-                start, end = len(context), len(context) + len(reply)
+            context, reply = self._finder.with_reasoning(text[:start], text[start:end], turns[last])
+            text = context + reply + text[end:]
+            start, end = len(context), len(context) + len(reply)
+        if stripped:
+            note_correction("an earlier reply is trained with the reasoning that the chat template drops from history")
+            return None
         spans[-1] = start, end
-        counts["reasoning_dropped"] += sum(self._can_write_reasoning(turns, index) for index in stripped)
         trained_set = set(trained)
         return MarkedText(text, spans, [turns[index].weight if index in trained_set else 0.0 for index in replies])
 
@@ -168,8 +195,20 @@ class ChatWriter:
     def _needs_reasoning_put_back(self, turns: Sequence[Turn], index: int) -> bool:
         return self._dialect.has_think_tags and self._strips_reasoning(turns, index)
 
-    def _can_write_reasoning(self, turns: Sequence[Turn], index: int) -> bool:
-        return self._dialect.has_think_tags or not self._strips_reasoning(turns, index)
+    def _check_reasoning(self, turns: Sequence[Turn], trained: list[int]) -> None:
+        """Refuses reasoning that the template cannot write.
+
+        A template that has a place for reasoning may drop it from replies that are only context, as it does in use.
+        """
+        if self._dialect.has_think_tags:
+            return
+        for index in trained if self._dialect.takes_reasoning else range(trained[-1] + 1):
+            if not self._strips_reasoning(turns, index):
+                continue
+            if self._sample_reply(turns[index - 1].role if index else "user", kind_of(turns[index])) is None:
+                continue  # The template takes no such reply at all, which is reported with its own cause.
+            note_correction("reasoning that the chat template leaves out is refused")
+            raise no_place_for(f"the reasoning of message {index + 1}", "reasoning")
 
     def _probe_scan(self, previous_role: str, kind: TurnKind) -> bool:
         """Whether a scan and `ReplyFinder` agree on a reply of this kind at the end of a short chat."""
@@ -202,7 +241,7 @@ class ChatWriter:
     def _may_be_left_out(self, shape: _Shape, word: str) -> bool:
         """Whether a template may omit what this placeholder stands for.
 
-        It may omit reasoning, which is counted, and a call's text, where it treats that as reasoning.
+        From history it may omit reasoning, and a call's text, where it treats that as reasoning.
         """
         index, part = parse_placeholder(word)
         if part == "text" and shape[index].calls:
@@ -215,13 +254,14 @@ class ChatWriter:
         shape = shape[: trained[-1] + 1]
         turns = probe_chat(shape)
         written = placeholders_in(self._reply_in_context(turns, _probe_tools(has_tools)).with_context)
+        trained_set = set(trained)
         for index, turn in enumerate(turns):
             calls_first = sorted(placeholders_of(turn) - written, key=lambda word: "call" not in word)
             for word in calls_first:
                 if not self._may_be_left_out(shape, word):
                     what = "the text" if "text" in word else "a tool call"
                     raise BadRow(f"The chat template leaves out {what} of message {index + 1} ({turn.role}). {_REMEDY}")
-            if index > 0 and index in trained and self._sample_reply(shape[index - 1].role, shape[index]) is None:
+            if index > 0 and index in trained_set and self._sample_reply(shape[index - 1].role, shape[index]) is None:
                 raise BadRow(REPLIES_UNCLEAR)
 
     def _probe_history(self, kinds: frozenset[TurnKind], has_tools: bool) -> bool:
@@ -240,16 +280,6 @@ class ChatWriter:
         except BadRow:
             return False
         return all(whole.startswith(reply.with_context) for reply in replies)
-
-    @functools.cached_property
-    def _writes_tools(self) -> bool:
-        return probes.TOOL_NAME in self._dialect.render(probe_chat([USER]), probes.TOOLS, add_generation_prompt=True)
-
-    def _check_tools(self, tools: Tools, counts: Counter[str]) -> None:
-        if tools and not self._writes_tools:
-            if not self._dialect.takes_calls:
-                raise BadRow(f"The chat template leaves out the field `tools`. {_REMEDY}")
-            counts["tools_without_place"] += 1
 
     def _count_unread_keys(self, turns: list[Turn], counts: Counter[str]) -> None:
         for turn in turns:
