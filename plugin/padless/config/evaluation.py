@@ -21,6 +21,7 @@ _ALWAYS_INHERITED = (
     "chat_template",
     "chat_template_kwargs",
     "chat_date",
+    "ignore_fields",
     "decoder_only_format",
     "cache_dir",
 )
