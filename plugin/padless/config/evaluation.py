@@ -22,6 +22,7 @@ _ALWAYS_INHERITED = (
     "chat_template_kwargs",
     "chat_date",
     "ignore_fields",
+    "special_tokens",
     "decoder_only_format",
     "cache_dir",
 )

@@ -16,6 +16,16 @@ _ROW_WARNINGS = {
         "earlier replies are",
         "{count} only context. `target_responses: all` trains them too.",
     ),
+    "spelled_markers": (
+        "chat spells",
+        "chats spell",
+        "{count} a turn marker or EOS within a message, where it stays text. See `special_tokens`.",
+    ),
+    "space_ends_prompt": (
+        "prompt ends",
+        "prompts end",
+        "{count} in a space, which becomes a token of its own. Models expect it at the start of the response.",
+    ),
     "split_calls": ("call", "calls", "the chat template takes one call a turn, so {count} got a turn of their own."),
     "empty_replies": ("reply is", "replies are", "{count} empty, and teach the model to stop at once."),
     "unread": (

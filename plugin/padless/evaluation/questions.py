@@ -1,6 +1,7 @@
 """Rows to prompts and references, by the readers and templates of training."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from padless.data.examples.chats.reading import CHAT_FIELDS
 from padless.data.examples.chats.turns import Conversation, Json, reply_indices
 from padless.data.examples.chats.writer import MarkedText
 from padless.data.examples.encoded import RowLog
+from padless.data.examples.escapes import unescape
 from padless.data.examples.finetuning import FinetuningEncoder
 from padless.data.examples.prompted import shorten_field
 from padless.data.examples.schemas import Content, PromptResponse
@@ -182,13 +184,18 @@ class QuestionReader:
         return question
 
     def _from_prompt_response(self, content: PromptResponse) -> Question:
-        prompt_tokens = self._tokenizer.encode([content.prompt])[0]
-        (sequence,) = self._encoder.builder.tokenise([content])[0]
-        return Question(content.prompt, prompt_tokens, sequence.tokens[len(prompt_tokens) :], [content.response])
+        builder = self._encoder.builder
+        rendered = builder.render(content, Counter())
+        assert isinstance(rendered, PromptResponse)
+        prompt_tokens = self._tokenizer.without_second_bos(self._tokenizer.encode([rendered.prompt])[0])
+        (sequence,) = builder.tokenise([rendered])[0]
+        reference = builder.special_tokens.without_eos(content.response)
+        return Question(content.prompt, prompt_tokens, sequence.tokens[len(prompt_tokens) :], [reference])
 
     def _from_chat(self, chat: Conversation) -> Question:
         """Asks for the chat's last reply."""
         builder = self._encoder.builder
+        chat = builder.special_tokens.in_chat(chat, Counter())
         turns = chat.turns[: reply_indices(chat.turns)[-1] + 1]
         reply = builder.writer(chat).last_reply(chat._replace(turns=turns))
         text = check_text(reply.with_context)
@@ -200,7 +207,7 @@ class QuestionReader:
             stop = self._tokenizer.original.decode(response_tokens[-1:])
             reference = (reply.text + reply.added_stop).removesuffix(stop)
         prompt_tokens = self._tokenizer.encode([reply.context], special=False)[0]
-        return Question(reply.context, prompt_tokens, response_tokens, [reference])
+        return Question(unescape(reply.context), prompt_tokens, response_tokens, [unescape(reference)])
 
 
 def _read_references(value: Json, name: str) -> list[str]:

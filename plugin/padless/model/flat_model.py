@@ -133,6 +133,10 @@ class FlatModel(nn.Module):
     @torch.compiler.disable
     def _padded_arguments(self, batch: Batch, device: torch.device) -> dict[str, object]:
         check_takes_padded_batches(self.objective, batch)
+        for name in ("input_ids", "labels"):
+            ids = batch.get(name)
+            if isinstance(ids, Tensor) and ids.is_cpu:  # To read them from a device would wait for it.
+                self.scorer.check_token_ids(ids.numpy())
         known = inspect.signature(self.scorer.backbone.inner.forward).parameters
         arguments: dict[str, object] = {"use_cache": False}
         for name, value in batch.items():

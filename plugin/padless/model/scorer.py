@@ -105,6 +105,7 @@ class Scorer:
         abilities = self.abilities or self.run_check(model, device)
         options = self.layout_options()
         host_copy = host_copy_of(batch, options)
+        self.check_token_ids(host_copy.tokens)
         layout = host_copy.layout(options)
         if host_copy.must_be_shared and not options.shares_prefixes:
             warn_once(
@@ -123,6 +124,18 @@ class Scorer:
         else:
             head = ChunkedLossHead(self.backbone, targets, is_summed=needs == "sum")
         return _PreparedPass(host_copy, inputs, targets, head)
+
+    def check_token_ids(self, ids: np.ndarray) -> None:
+        """Refuse an id that the model has no embedding for. On a GPU it would fail without naming a cause."""
+        # The module knows its size even where FSDP has flattened its weight, and PEFT may have wrapped it.
+        modules = self.backbone.inner.get_input_embeddings().modules()
+        size = max((module.num_embeddings for module in modules if isinstance(module, nn.Embedding)), default=None)
+        largest = ids.max(initial=0)
+        if size is not None and largest >= size:
+            raise PadlessError(
+                f"The batch has the token id {largest}, but the model has only {size} embeddings. Use the model's own "
+                "tokenizer or, if you added tokens, call `model.resize_token_embeddings(len(tokenizer))` first."
+            )
 
     def _scored_tokens(self, host_copy: HostCopy, layout: Layout) -> np.ndarray:
         """Find where transformers scores each sequence: at its last token that is not the pad token."""

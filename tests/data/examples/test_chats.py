@@ -127,9 +127,14 @@ turn_texts = st.lists(st.sampled_from(pieces), min_size=1, max_size=5).map("".jo
 @pytest.mark.parametrize("family", FAMILIES)
 @given(st.lists(turn_texts, min_size=2, max_size=6))
 def test_replies_are_found_whatever_the_messages_say(family, texts):
-    ((ids, trained),) = encode(family, [{"messages": chat(*texts)}])
+    end = FAMILIES[family][1]
+    texts = [f"{text}." if text.rstrip().endswith(end) else text for text in texts]  # A second stop is left out.
+    ((ids, trained),) = encode(family, [{"messages": chat(*texts)}], special_tokens="tokens")
     assert ids == template_ids(family, chat(*texts))
-    assert list(map(spoken, trained)) == [spoken(text + FAMILIES[family][1]) for text in texts[1::2]]
+    assert list(map(spoken, trained)) == [spoken(text + end) for text in texts[1::2]]
+    ((ids_as_text, trained_as_text),) = encode(family, [{"messages": chat(*texts)}])
+    assert tokenizer_of(family).decode([ids_as_text]) == tokenizer_of(family).decode([ids])
+    assert list(map(spoken, trained_as_text)) == list(map(spoken, trained))
 
 
 def test_a_token_that_joins_the_header_to_its_reply_is_trained():

@@ -12,6 +12,11 @@ _OVERLAP = 1 << 12
 _AGREEING_TOKENS = 16
 
 
+def is_long(text: str) -> bool:
+    """Whether a text is worth tokenising in windows."""
+    return len(text) > 4 * WINDOW
+
+
 def encode_in_windows(
     backend: "tokenizers.Tokenizer", text: str, *, special: bool
 ) -> tuple[list[int], np.ndarray] | None:

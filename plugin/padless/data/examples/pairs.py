@@ -16,6 +16,7 @@ from padless.data.examples.schemas import (
     chat_field_of,
     describe_fields,
 )
+from padless.data.examples.special_tokens import SpecialTokens
 from padless.data.examples.tokenizer import Tokenizer, check_text
 from padless.data.sources.rows import Fields
 from padless.util.errors import BadRow, UnknownSchema
@@ -41,6 +42,7 @@ class PairReader:
 
     def __init__(self, config: PreferenceConfig, tokenizer: Tokenizer, *, has_chat_template: bool) -> None:
         self._tokenizer = tokenizer
+        self._special_tokens = SpecialTokens(config.special_tokens, tokenizer, tokenizer.eos)
         self._schemas = SchemaReader(config, tokenizer, has_chat_template=has_chat_template)
         self._templates = (
             Template(config.chosen_template, "chosen_template") if config.chosen_template else None,
@@ -107,7 +109,8 @@ class PairReader:
         if all(texts) and texts[0][0] != texts[1][0]:
             raise BadRow(f"The row has no `prompt`, and `chosen` and `rejected` have no common beginning. {_NAME_THEM}")
         eos = self._tokenizer.eos
-        sides = self._tokenizer.encode(texts)
+        encoded = self._tokenizer.encode([self._special_tokens.in_whole_text(text) for text in texts])
+        sides = [self._tokenizer.without_second_bos(tokens) for tokens in encoded]
         for text, tokens in zip(texts, sides, strict=True):
             if text and eos is not None and tokens[-1:] != [eos]:
                 tokens.append(eos)

@@ -15,7 +15,9 @@ from padless.data.examples.chats.turns import Conversation
 from padless.data.examples.chats.writer import ChatWriter, MarkedText
 from padless.data.examples.reply_tokens import reply_spans, tokenise_in_pieces, tokenise_incrementally
 from padless.data.examples.schemas import Content, LabelledTokens, PromptResponse, TokenTurns
+from padless.data.examples.special_tokens import SpecialTokens
 from padless.data.examples.tokenizer import Tokenizer, check_text
+from padless.util.corrections import note_correction
 from padless.util.errors import BadRow
 
 Rendered = PromptResponse | TokenTurns | LabelledTokens | list[MarkedText]  # `Content`, with a chat as its texts.
@@ -30,6 +32,7 @@ class SequenceBuilder:
         self.chat_template = ChatTemplate(
             config.chat_template, config.chat_template_kwargs, config.chat_date, tokenizer.original
         )
+        self.special_tokens = SpecialTokens(config.special_tokens, tokenizer, tokenizer.eos, self.chat_template.text)
         self._min_trained_prompt = _min_trained_prompt(config.target_prompts)
         self._writer_for = functools.lru_cache(64)(self._make_writer)
 
@@ -53,8 +56,11 @@ class SequenceBuilder:
         config = self._config
         if isinstance(content, TokenTurns):
             counts["unused_replies"] += self._count_unused_replies(len(content.turns))
+        if isinstance(content, PromptResponse):
+            return self._render_prompt_and_response(content, counts)
         if not isinstance(content, Conversation):
             return content
+        content = self.special_tokens.in_chat(content, counts)
         texts = self.writer(content).write(content, config.target_responses, counts)
         if len(texts) > 1 and (config.target_prompts != "none" or not config.decoder_only_format):
             raise BadRow("This template needs a sequence for each reply of this chat. Set `target_prompts: none`.")
@@ -64,11 +70,37 @@ class SequenceBuilder:
                 tokenise_in_pieces(marked, self._tokenizer)  # If it refuses the row, it must do so before `tokenise`.
         return texts
 
+    def _render_prompt_and_response(self, content: PromptResponse, counts: Counter[str]) -> PromptResponse:
+        prompt = self.special_tokens.in_prompt(content.prompt)
+        response = self.special_tokens.in_response(content.response)
+        spaces = self._tokenizer.spaces
+        if self._config.decoder_only_format:
+            if spaces.adds_first:
+                prompt, response = self._without_doubled_space(prompt, response)
+            if spaces.keeps_last and prompt.endswith(" "):
+                counts["space_ends_prompt"] += 1
+        return PromptResponse(prompt, response)
+
+    def _without_doubled_space(self, prompt: str, response: str) -> tuple[str, str]:
+        """Lets the space that the tokenizer puts before a response stand for one that the row has at the boundary."""
+        if not prompt.strip() or not response.strip():
+            return prompt, response
+        written = prompt, response
+        if prompt.endswith(" "):
+            prompt, response = prompt[:-1], f" {response}"
+        if self._tokenizer.spaces.doubles_first and response.startswith(" "):
+            response = response[1:]
+            if self._tokenizer.begins_with_added_token(response):  # No space is put before that.
+                return written
+        if (prompt, response) != written:
+            note_correction("a space between a prompt and its response is not doubled")
+        return prompt, response
+
     def tokenise(self, batch: list[Rendered]) -> list[Branches]:
         """Returns a tree for each entry. Texts of one kind go to the tokenizer together, which is faster."""
         tokenizer = self._tokenizer
         plain = [content for content in batch if isinstance(content, PromptResponse)]
-        prompts = iter(tokenizer.encode([content.prompt for content in plain]))
+        prompts = map(tokenizer.without_second_bos, tokenizer.encode([content.prompt for content in plain]))
         responses = iter(tokenizer.encode([content.response for content in plain], is_target=True))
         whole_chats = [content[0].text for content in batch if isinstance(content, list) and len(content) == 1]
         chats = iter(tokenizer.encode_with_offsets(whole_chats) if tokenizer.has_offsets else ())

@@ -8,6 +8,7 @@ import numpy as np
 from padless.config.dataset import TextConfig
 from padless.data.examples.encoded import Encoded, RowLog, make_records
 from padless.data.examples.encoder import Encoder
+from padless.data.examples.special_tokens import SpecialTokens
 from padless.data.examples.tokenizer import Tokenizer, check_text
 from padless.data.sources.rows import Block, Fields, Input, Row
 from padless.data.sources.token_arrays import Boundary, DocumentBounds, TokenArray
@@ -44,6 +45,7 @@ class TextEncoder(Encoder):
         self._boundary = Boundary(self._eos) if config.bos_token_id is None else Boundary(config.bos_token_id, True)
         if self._eos is None and not config.mlm_probability:
             raise PadlessError("The tokenizer has no EOS token to end documents with. Set `eos_token_id`.")
+        self._special_tokens = SpecialTokens(config.special_tokens, tokenizer, self._eos)
 
     def _check_token_id(self, key: str, given: int | None, tokenizer_id: int | None) -> None:
         if given is None:
@@ -94,7 +96,7 @@ class TextEncoder(Encoder):
             if len(content) == 0:
                 row_log.note(file, row, "dropped", 0, "it is empty")
             elif isinstance(content, str):
-                ids = next(tokenised)
+                ids = self.tokenizer.without_second_bos(next(tokenised))
                 if self._eos is not None and ids[-1:] != [self._eos]:
                     ids.append(self._eos)
                 token_lists.append(ids)
@@ -116,7 +118,7 @@ class TextEncoder(Encoder):
                 if fields.get(name) is not None:
                     return self.tokenizer.checked_ids(fields[name], name, self.config.token_encoding_type)
         text = check_text(text_of(fields, text_field))
-        return text if text.strip() else np.empty(0, np.int64)
+        return self._special_tokens.in_document(text) if text.strip() else np.empty(0, np.int64)
 
     def _make_records(
         self, bounds: np.ndarray, rows: np.ndarray, starts: np.ndarray, file: int, name: str, row_log: RowLog

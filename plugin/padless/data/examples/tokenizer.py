@@ -1,13 +1,15 @@
 """The user's tokenizer, used in batches and never changed."""
 
 import contextlib
+import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from padless.data.examples import long_texts
+from padless.data.examples.escapes import ESCAPE, EscapedTextEncoder, unescape
 from padless.util.disk import digest
 from padless.util.errors import BadRow
 
@@ -56,13 +58,25 @@ class _LazyOffsets:
         return map(self._encoding.token_to_chars, range(len(self)))
 
 
+class SpaceRules(NamedTuple):
+    """What a tokenizer does with a space at either end of a text."""
+
+    keeps_last: bool  # A space at the end becomes a token.
+    adds_first: bool  # It puts a space before a text, as Llama 2's does.
+    doubles_first: bool  # It does so even if the text begins with one.
+
+
 class Tokenizer:
-    """Wraps a tokenizer of transformers, to encode in batches without reading or changing its state."""
+    """Wraps a tokenizer of transformers, to encode in batches without reading or changing its state.
+
+    A special token that is escaped in a text (see `escapes`) is tokenised as ordinary text.
+    """
 
     def __init__(self, original: "PreTrainedTokenizerBase") -> None:
         self.original = original
         self.bos: int | None = original.bos_token_id
         self.eos: int | None = original.eos_token_id
+        self._added_around: dict[bool, tuple[list[int], list[int]]] = {}
 
     @cached_property
     def _backend(self) -> "tokenizers.Tokenizer | None":
@@ -74,6 +88,11 @@ class Tokenizer:
         backend.no_padding()
         backend.encode_special_tokens = self.original.split_special_tokens
         return backend
+
+    @cached_property
+    def _escaped_text_encoder(self) -> EscapedTextEncoder:
+        assert self._backend is not None, "Only a fast tokenizer can be copied with other spellings."
+        return EscapedTextEncoder(self._backend)
 
     @cached_property
     def _vocabulary(self) -> dict[str, int]:
@@ -122,6 +141,32 @@ class Tokenizer:
         """Returns the token ids of each text. `special` adds BOS and the like, and `is_target` marks responses."""
         if not texts:
             return []
+        escaped = _escaped_indices(texts)
+        encoded = self._encode_unescaped(_blank_out(texts, escaped), special=special, is_target=is_target)
+        for index in escaped:
+            before, after = self.added_around(is_target=is_target) if special else ([], [])
+            encoded[index] = before + self._encode_escaped(texts[index]) + after
+        return encoded
+
+    def _encode_escaped(self, text: str) -> list[int]:
+        if self._backend is not None:
+            return self._escaped_text_encoder.encode(text)[0]
+        # A Python tokenizer takes the pieces between added tokens one by one, so they can be given to it apart.
+        added_tokens = sorted(self.original.get_added_vocab(), key=len, reverse=True)
+        ids: list[int] = []
+        unescaped_run = ""
+        for piece in re.split(f"({'|'.join(map(re.escape, added_tokens))})", text):
+            if ESCAPE not in piece:
+                unescaped_run += piece
+                continue
+            ids += self.encode([unescaped_run], special=False)[0]
+            ids += self.original.convert_tokens_to_ids(
+                self.original.tokenize(unescape(piece), split_special_tokens=True)
+            )
+            unescaped_run = ""
+        return ids + self.encode([unescaped_run], special=False)[0]
+
+    def _encode_unescaped(self, texts: list[str], *, special: bool, is_target: bool) -> list[list[int]]:
         # Translation tokenizers mark a target with its own language, which only their Python side knows.
         if self._backend is None or (is_target and hasattr(self.original, "tgt_lang")):
             given = {"text_target" if is_target else "text": texts}
@@ -133,9 +178,46 @@ class Tokenizer:
     def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], Offsets]]:
         """Returns the token ids of each text, with none added, and the characters that each token covers."""
         assert self._backend is not None, "Only a fast tokenizer gives offsets."
-        long = _encode_long_texts(self._backend, texts, special=False)
-        encodings = self._backend.encode_batch(_blank_out(texts, long), add_special_tokens=False)
-        return [long.get(index) or (encoding.ids, _LazyOffsets(encoding)) for index, encoding in enumerate(encodings)]
+        escaped = _escaped_indices(texts)
+        apart = _encode_long_texts(self._backend, _blank_out(texts, escaped), special=False)
+        for index in escaped:
+            apart[index] = self._escaped_text_encoder.encode(texts[index])
+        encodings = self._backend.encode_batch(_blank_out(texts, apart), add_special_tokens=False)
+        return [apart.get(index) or (encoding.ids, _LazyOffsets(encoding)) for index, encoding in enumerate(encodings)]
+
+    def added_around(self, *, is_target: bool = False) -> tuple[list[int], list[int]]:
+        """Returns the ids that the tokenizer puts before every text, and those that it puts after."""
+        if is_target not in self._added_around:
+            (bare,) = self.encode(["a"], special=False, is_target=is_target)
+            (whole,) = self.encode(["a"], is_target=is_target)
+            start = next((index for index in range(len(whole)) if whole[index : index + len(bare)] == bare), 0)
+            self._added_around[is_target] = whole[:start], whole[start + len(bare) :]
+        return self._added_around[is_target]
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        """Whether the tokenizer puts BOS before every text."""
+        return self.added_around()[0] == [self.bos]
+
+    def without_second_bos(self, ids: list[int]) -> list[int]:
+        """Returns a text's ids without the BOS that the tokenizer added, if the text begins with its own."""
+        return ids[1:] if self.adds_bos and ids[:2] == [self.bos, self.bos] else ids
+
+    def begins_with_added_token(self, text: str) -> bool:
+        """Whether a text begins with a token that is split off before spaces are looked at."""
+        return text.startswith(self._unnormalized_tokens)
+
+    @cached_property
+    def _unnormalized_tokens(self) -> tuple[str, ...]:
+        return tuple(token.content for token in self.original.added_tokens_decoder.values() if not token.normalized)
+
+    @cached_property
+    def spaces(self) -> SpaceRules:
+        """What the tokenizer does with a space at either end of a text."""
+        word, two_words, before, after = self.encode(["a", "a a", " a", "a "], special=False)
+        keeps_last = after != word
+        adds_first = keeps_last and two_words == word + word
+        return SpaceRules(keeps_last, adds_first, doubles_first=adds_first and before != word)
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
         """Returns the text of each sequence, with its special tokens."""
@@ -169,11 +251,15 @@ def _encode_long_texts(
     """Returns the ids and offsets, by index, of the texts that are long and can be tokenised in windows."""
     encoded: dict[int, tuple[list[int], Offsets]] = {}
     for index, text in enumerate(texts):
-        if len(text) > 4 * long_texts.WINDOW:
+        if long_texts.is_long(text):
             ids_and_offsets = long_texts.encode_in_windows(backend, text, special=special)
             if ids_and_offsets is not None:
                 encoded[index] = ids_and_offsets
     return encoded
+
+
+def _escaped_indices(texts: list[str]) -> set[int]:
+    return {index for index, text in enumerate(texts) if ESCAPE in text}
 
 
 def _blank_out(texts: list[str], indices: Collection[int]) -> list[str]:
