@@ -28,7 +28,7 @@ from padless.batching.timeline import Position
 from padless.config.loader import LoaderConfig
 from padless.data.examples.encoded import Example
 from padless.data.leaks import ReadFiles, common_files, files_of
-from padless.data.warnings import store_warnings
+from padless.data.warnings import check_weight_fields, store_warnings
 from padless.util.errors import PadlessError, warn_once
 from padless.util.json_value import JsonValue
 
@@ -221,6 +221,7 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
         if not dataset.is_tokenised:
             check_first_rows(self.schedule, keys)
         if dataset.is_tokenised or keys.packing:  # Otherwise rows are met only as they are read.
+            check_weight_fields(dataset.stores(), [source.dataset for source in self.config.sources])
             for store in dataset.stores():
                 for warning in store_warnings(store, keys):
                     warn_once(warning)

@@ -21,10 +21,11 @@ _ALWAYS_INHERITED = (
     "chat_template",
     "chat_template_kwargs",
     "chat_date",
-    "ignore_fields",
     "special_tokens",
     "decoder_only_format",
     "cache_dir",
+    "ignore_fields",
+    "weight_field",
 )
 # It takes these only if its rows have the same fields.
 _ROW_SHAPE = ("prompt_template", "response_template", "truncate_field", "preprocessing_fn")

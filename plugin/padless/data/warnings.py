@@ -1,12 +1,13 @@
 """Warnings about what became of the rows of a source."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
 from padless.config.dataset import DatasetConfig, FinetuningConfig
+from padless.data.examples.prompted import WEIGHT_IS_ZERO
 from padless.data.store.reader import Store
-from padless.util.errors import counted
+from padless.util.errors import PadlessError, counted
 
 _LARGE_SHARE = 0.05
 _ROWS_NAMED = 5
@@ -27,13 +28,11 @@ _ROW_WARNINGS = {
         "{count} in a space, which becomes a token of its own. Models expect it at the start of the response.",
     ),
     "split_calls": ("call", "calls", "the chat template takes one call a turn, so {count} got a turn of their own."),
-    "empty_replies": ("reply is", "replies are", "{count} empty, and teach the model to stop at once."),
     "unread": (
         "time",
         "times",
         "the key `{key}` stands {count} on a message or a call, and neither padless nor the template reads it.",
     ),
-    "field": ("row has", "rows have", "{count} the field `{key}`, which is not read."),
 }
 
 
@@ -42,7 +41,7 @@ def store_warnings(store: Store, config: DatasetConfig) -> Iterator[str]:
     name = store.inputs[0].name + (" and the files with it" if len(store.inputs) > 1 else "")
     messages = list(_losses(store))
     if isinstance(config, FinetuningConfig):
-        messages += _untrained_parts(store, config)
+        messages += _untrained_parts(store)
     return (f"In {name}, {message}" for message in messages)
 
 
@@ -73,20 +72,46 @@ def _rows_with_fate(counts: Counter[str], fate: str) -> str:
     return f"{count:,} of {counted(counts['rows'], 'row')} {'was' if count == 1 else 'were'} {fate}"
 
 
-def _untrained_parts(store: Store, config: FinetuningConfig) -> Iterator[str]:
+def _untrained_parts(store: Store) -> Iterator[str]:
     counts = store.counts
     if not counts["with_trained_eos"]:
-        yield (
-            "the tokenizer's EOS is never trained, so the model will not learn to stop with it. Check "
-            "for truncation, or make the chat template's end-of-turn token the `eos_token`."
-        )
-    if config.weight_field and not (counts["rows_with_weight"] or counts["dropped_rows"]):
-        yield f"no row has `{config.weight_field}`, which `weight_field` names. Check its spelling."
-    for entry, message in row_warnings(counts).items():
-        if entry == "empty_replies":
-            first = next((note["row"] for note in store.notes() if note["fate"] == "flagged"), None)
-            message += f" The first is in row {first}." if first else ""
-        yield message
+        yield f"the tokenizer's EOS is never trained. {_why_no_eos(counts)}"
+    yield from row_warnings(counts).values()
+
+
+def _why_no_eos(counts: Counter[str]) -> str:
+    if counts["truncated_rows"] >= counts["examples"]:
+        return "Every row is cut, so the model will not learn to stop. Raise `max_seq_len`, or set `truncate_field`."
+    if counts["chats"]:
+        return "Replies end in the chat template's own token, and generation must stop on that, as an export does."
+    return "Tokens are trained as the rows have them, so end each answer with the token that is to stop generation."
+
+
+def check_weight_fields(stores: Sequence[Store], configs: Sequence[DatasetConfig]) -> None:
+    """Refuse a `weight_field` that no row has, in any of the sources that name it.
+
+    There is a config for each store, or one for all, as for streams.
+    """
+    stores_by_field = defaultdict(list)
+    for store, config in zip(stores, itertools.cycle(configs)):
+        if isinstance(config, FinetuningConfig) and config.weight_field:
+            stores_by_field[config.weight_field].append(store)
+    for name, weighted in stores_by_field.items():
+        if not any(map(_has_weights, weighted)):
+            raise missing_weight_field(name, weighted[0].inputs[0].name)
+
+
+def _has_weights(store: Store) -> bool:
+    # An earlier store does not count the weights of the rows that it dropped.
+    return store.counts["rows_with_weight"] > 0 or any(note["reason"] == WEIGHT_IS_ZERO for note in store.notes())
+
+
+def missing_weight_field(name: str, where: str) -> PadlessError:
+    """Return the error for a `weight_field` that none of some rows has."""
+    return PadlessError(
+        f"In {where}, no row has `{name}`, which `weight_field` names, so all would be trained at full weight. "
+        "Correct `weight_field`, or remove it."
+    )
 
 
 def row_warnings(counts: Counter[str]) -> dict[str, str]:
@@ -97,8 +122,4 @@ def row_warnings(counts: Counter[str]) -> dict[str, str]:
         if count and kind in _ROW_WARNINGS:
             one, many, message = _ROW_WARNINGS[kind]
             messages[entry] = message.format(count=f"{count:,} {one if count == 1 else many}", key=key)
-            if kind == "field" and (key == "label" or key.endswith("weight")):
-                messages[entry] += (
-                    f" To weigh rows by it, or leave out those with 0 or false, set `weight_field: {key}`."
-                )
     return messages

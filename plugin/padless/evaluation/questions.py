@@ -95,7 +95,7 @@ class QuestionReader:
         if isinstance(fields, BadRow):
             raise fields
         selected = self._encoder.selected(copy.deepcopy(fields), row_log)  # Preprocessing may change its row.
-        if selected is None:
+        if selected is None or self._encoder.row_weight(selected) == 0:
             return None
         return self._fitted_question(selected)._replace(metadata=self._metadata(fields))
 
@@ -153,24 +153,8 @@ class QuestionReader:
             return self._from_content(self._encoder.schemas.read(fields))
         references = _read_references(field_of(fields, name), name)
         first_reference = next((reference for reference in references if reference.strip()), "")
-        return self._from_content(self._with_response(fields, first_reference))._replace(references=references)
-
-    def _with_response(self, fields: Fields, response: str) -> Content:
-        """Reads a row as if this were its response, so that it is written as training would write it."""
-        schemas = self._encoder.schemas
-        if schemas.prompt_template or isinstance(fields.get("prompt"), str):
-            if template := schemas.response_template:
-                response = template.fill({template.fields[0]: response} if len(template.fields) == 1 else fields)
-            return PromptResponse(schemas.prompt_of(fields), check_text(response))
-        chat_field = next((name for name in _CONTENT_FIELDS if isinstance(fields.get(name), list)), None)
-        if chat_field is None:
-            return schemas.read(fields if "output" in fields else {**fields, "output": response})
-        reply = {"role": "assistant", "content": response or "?"}
-        chat = schemas.read({**fields, "messages": [*fields[chat_field], reply]})
-        assert isinstance(chat, Conversation)
-        if len(chat.turns) > 1 and chat.turns[-2].is_reply:  # The reference takes the place of the row's last reply.
-            del chat.turns[-2]
-        return chat
+        content = self._encoder.schemas.read_with_response(fields, first_reference)
+        return self._from_content(content)._replace(references=references)
 
     def _from_content(self, content: Content) -> Question:
         if isinstance(content, PromptResponse):

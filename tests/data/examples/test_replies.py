@@ -79,12 +79,8 @@ def test_reasoning_in_any_form_is_trained_in_the_templates_own(message, template
 @pytest.mark.parametrize(
     ("template", "row", "told"),
     [
-        ("qwen3", {"messages": [user("a"), reply("")]}, "2 replies are empty"),
         ("qwen3", {"messages": [user("a"), reply("b", rating=1)]}, "`rating` stands 2 times"),
         ("qwen3", {"messages": [{**user("a"), "name": "Al"}, reply("b")]}, "`name` stands 2 times"),
-        ("qwen3", {"prompt": "a", "completion": "b", "weight": 0}, "set `weight_field: weight`"),
-        ("qwen3", {"prompt": "a", "completion": "b", "label": False}, "set `weight_field: label`"),
-        ("qwen3", {"prompt": "a", "completion": "b", "system": "c"}, "2 rows have the field `system`"),
     ],
 )
 def test_what_is_not_trained_as_the_row_has_it_is_told_once(template, row, told, keys, caplog):

@@ -12,6 +12,7 @@ from padless.data.examples.schemas import SchemaReader, has_mask
 from padless.data.examples.sequences import Rendered
 from padless.data.examples.tokenizer import Tokenizer
 from padless.data.sources.rows import Fields
+from padless.util.corrections import note_correction
 
 
 class FinetuningEncoder(PromptedEncoder[Rendered]):
@@ -33,8 +34,9 @@ class FinetuningEncoder(PromptedEncoder[Rendered]):
         content = self.schemas.read(fields)
         counts: Counter[str] = Counter()
         rendered = self.builder.render(content, counts)
-        for name in self.schemas.unread_fields(fields, content):
-            counts[f"field:{name}"] += 1
+        if counts["empty_replies"]:
+            note_correction("a chat with an empty reply is dropped")
+            return Draft(rendered, counts, why_dropped="a reply that it would train is empty")
         return Draft(rendered, counts)
 
     def _tokenise(self, contents: list[Rendered]) -> list[Branches]:

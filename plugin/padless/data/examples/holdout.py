@@ -21,8 +21,8 @@ _FIELDS_OF_PART = {
         *("query", "turns", "input_ids"),
     ),
     "response_template": ("response", "completion", "output", "labels"),
-    "chosen_template": ("chosen", "preferred_output"),
-    "rejected_template": ("rejected", "non_preferred_output", "rejected_response"),
+    "chosen_template": ("chosen", "preferred_output", "chosen_response"),
+    "rejected_template": ("rejected", "non_preferred_output", "rejected_response", "rejected_messages"),
 }
 _MESSAGE_METADATA = re.compile(r"(\w+_)?(id|uuid|time|timestamp|date|at)|meta(data)?")
 

@@ -1,16 +1,29 @@
 """Telling the two answers of a preference row, and their prompt, from its fields."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
 
 from padless.config.dataset import PreferenceConfig
 from padless.data.examples.branches import common_length
-from padless.data.examples.chats.reading import is_reply, read_conversation, read_message_list
-from padless.data.examples.chats.turns import Conversation, Json, JsonObject, reply_indices
+from padless.data.examples.chats.reading import CHAT_FIELDS
+from padless.data.examples.chats.turns import Conversation, Json, reply_indices
+from padless.data.examples.messages import (
+    Messages,
+    are_same,
+    as_messages,
+    holds_prompt,
+    messages_in,
+    other_prompt,
+    role_of,
+    text_in,
+    with_request,
+)
 from padless.data.examples.schemas import (
     Content,
     LabelledTokens,
+    Prompt,
     PromptResponse,
     SchemaReader,
     chat_field_of,
@@ -19,6 +32,7 @@ from padless.data.examples.schemas import (
 from padless.data.examples.special_tokens import SpecialTokens
 from padless.data.examples.tokenizer import Tokenizer, check_text
 from padless.data.sources.rows import Fields
+from padless.util.corrections import note_correction
 from padless.util.errors import BadRow, UnknownSchema
 from padless.util.templates import Template, text_of
 
@@ -26,8 +40,6 @@ _SIDES = ("chosen", "rejected")
 _OPENAI_SIDES = ("preferred_output", "non_preferred_output")
 _OTHER_PROMPTS = ("question", "query", "input", "context", "problem")
 _NAME_THEM = "Name its fields in `prompt_template`, `chosen_template` and `rejected_template`."
-
-_Prompt = str | list[Json] | None  # Text, messages, or none where each answer holds the prompt.
 
 
 class Answers(NamedTuple):
@@ -51,46 +63,70 @@ class PairReader:
 
     def read(self, fields: Fields) -> Answers:
         """Returns the answers of a row. Raises `BadRow` if it has none, or they cannot be told from the prompt."""
-        names = _SIDES
+        kept, names = self._with_both_answers(self._schemas.rules.without_ignored(fields))
+        chosen = _read_answer(kept, names[0], self._templates[0])
+        rejected = _read_answer(kept, names[1], self._templates[1])
+        prompt = None
+        if _is_tokens(chosen) or _is_tokens(rejected):
+            answers = self._from_tokens(kept, names)
+        else:
+            prompt = self._read_prompt(kept)
+            answers = self._from_prompt(kept, prompt, [chosen, rejected], names)
+        self._schemas.check_fields(fields, answers.chosen, prompt.also_read if prompt else ())
+        return answers
+
+    def _with_both_answers(self, fields: Fields) -> tuple[Fields, tuple[str, str]]:
+        """Returns the row with each answer in a field of its own, and the names of the two."""
         if fields.get(_OPENAI_SIDES[0]) is not None:
-            names = _OPENAI_SIDES
             if isinstance(fields.get("input"), dict):
                 fields = {**fields, **fields["input"]}
-        if not any(self._templates) and not any(name in fields for name in names):
-            raise UnknownSchema(f"The row has {describe_fields(fields)}, but no `chosen` and `rejected`. {_NAME_THEM}")
-        chosen = _read_answer(fields, names[0], self._templates[0])
-        rejected = _read_answer(fields, names[1], self._templates[1])
-        if _is_tokens(chosen) or _is_tokens(rejected):
-            return self._from_tokens(fields, names)
-        prompt = self._read_prompt(fields)
-        if isinstance(chosen, str) and isinstance(rejected, str):
-            if isinstance(prompt, str):
-                return Answers(PromptResponse(prompt, chosen), PromptResponse(prompt, rejected))
+            return self._schemas.rules.without_ignored(fields), _OPENAI_SIDES
+        if any(self._templates) or any(fields.get(name) is not None for name in _SIDES):
+            return fields, _SIDES
+        # ms-swift gives a fine-tuning row, with the rejected answer beside it.
+        chat_field = chat_field_of(fields)
+        if chat_field and fields.get("rejected_messages"):
+            return fields, (chat_field, "rejected_messages")
+        if fields.get("rejected_response") is not None:
+            for name in ("chosen_response", "response"):
+                if fields.get(name) is not None:
+                    return fields, (name, "rejected_response")
+            if chat_field:
+                return _with_last_answer_apart(fields, chat_field), ("chosen", "rejected_response")
+        if any(name in fields for name in _SIDES):
+            return fields, _SIDES
+        raise UnknownSchema(f"The row has {describe_fields(fields)}, but no `chosen` and `rejected`. {_NAME_THEM}")
+
+    def _read_prompt(self, fields: Fields) -> Prompt | None:
+        if isinstance(fields.get("prompt"), list) and not self._schemas.prompt_template:
+            # Beside it, `messages` is commonly the chosen chat.
+            return Prompt(messages_in(fields["prompt"], "prompt") or [], "prompt")
+        return self._schemas.read_prompt(fields)
+
+    def _from_prompt(
+        self, fields: Fields, prompt: Prompt | None, sides: list[str | Messages], names: tuple[str, str]
+    ) -> Answers:
+        texts = [side for side in sides if isinstance(side, str)]
+        if len(texts) == len(sides):
             if prompt is None:
-                return self._from_whole_texts(fields, [chosen, rejected])
-        return _from_messages(fields, prompt, [_answer_messages(chosen), _answer_messages(rejected)], names)
-
-    def unread_fields(self, fields: Fields, answers: Answers) -> list[str]:
-        """Returns the fields that look as if they were meant to change what is trained, and do not."""
-        if any(self._templates):  # The user has named the fields that matter.
-            return []
-        return self._schemas.unread_fields(fields, answers.chosen)
-
-    def _read_prompt(self, fields: Fields) -> _Prompt:
-        if self._schemas.prompt_template:
-            return self._schemas.prompt_of(fields)
-        if isinstance(fields.get("prompt"), list):
-            return fields["prompt"]
-        if chat_field := chat_field_of(fields):
-            return read_message_list(fields[chat_field], chat_field)
-        if fields.get("prompt") is not None:
-            return self._schemas.prompt_of(fields)
-        if fields.get("instruction") is None:
-            return None
-        alpaca = self._schemas.read_alpaca({**fields, "output": "."})
-        if isinstance(alpaca, PromptResponse):
-            return alpaca.prompt
-        return [{"role": turn.role, "content": turn.text} for turn in alpaca.turns[:-1]]
+                return self._from_whole_texts(fields, texts)
+            if isinstance(prompt.value, str):
+                return Answers(*(PromptResponse(prompt.value, text) for text in _without_echo(prompt.value, texts)))
+        answers = [as_messages(side, "assistant") for side in sides]
+        prompt = _prompt_to_add(fields, prompt, answers, names)
+        if prompt is None:
+            chats = [self._schemas.read_chat(side, fields, name) for side, name in zip(answers, names, strict=True)]
+        else:
+            read = self._schemas.read_answered
+            chats = [read(prompt, side, fields, name) for side, name in zip(answers, names, strict=True)]
+        chosen, rejected = chats
+        if prompt is None or any(role_of(side[0]) in ("system", "user") for side in answers):
+            _untrain_shared_turns(chosen, rejected, names)
+        if any(turn.weight not in (0, 1) for turn in chosen.turns + rejected.turns):
+            raise BadRow(
+                "A turn of an answer has a weight other than 0 and 1. Weigh the whole pair, with `weight_field`."
+            )
+        return Answers(chosen, rejected)
 
     def _from_tokens(self, fields: Fields, names: tuple[str, str]) -> Answers:
         """Reads token ids, as compose-rl stores them. No EOS is added."""
@@ -118,13 +154,14 @@ class PairReader:
 
 
 def _read_answer(fields: Fields, name: str, template: Template | None) -> Json:
-    """Returns an answer as the row has it: text, a message, messages or token ids."""
+    """Returns an answer as the row has it: text, messages or token ids."""
     if template:
         return check_text(template.fill(fields))
     value = fields.get(name)
-    if isinstance(value, list | dict | bytes | np.ndarray):
+    if _is_tokens(value):
         return value
-    return check_text(text_of(fields, name))
+    messages = messages_in(value, name)
+    return check_text(text_of(fields, name)) if messages is None else messages
 
 
 def _is_tokens(answer: object) -> bool:
@@ -145,34 +182,62 @@ def _after_common_beginning(chosen: list[int], rejected: list[int]) -> Answers:
     return Answers(_trained_from(prompt_length, chosen), _trained_from(prompt_length, rejected))
 
 
-def _answer_messages(answer: str | JsonObject | list[Json]) -> list[Json]:
-    if isinstance(answer, str) or not answer:
-        return [{"role": "assistant", "content": answer or ""}]
-    return [answer] if isinstance(answer, dict) else answer
+def _with_last_answer_apart(fields: Fields, chat_field: str) -> Fields:
+    """Returns the row with all that follows the user's last turn as `chosen`."""
+    messages = messages_in(fields[chat_field], chat_field) or []
+    requests = [index for index, message in enumerate(messages) if role_of(message) == "user"]
+    if not requests or requests[-1] == len(messages) - 1:
+        raise BadRow(f"The row has `rejected_response`, but `{chat_field}` ends in no reply to prefer. Add it.")
+    apart = copy.copy(fields)
+    apart[chat_field], apart["chosen"] = messages[: requests[-1] + 1], messages[requests[-1] + 1 :]
+    return apart
 
 
-def _from_messages(fields: Fields, prompt: _Prompt, sides: list[list[Json]], names: tuple[str, str]) -> Answers:
-    if isinstance(prompt, list) and prompt:
-        do_sides_hold_prompt = all(messages[0] == prompt[0] for messages in sides)
-    else:
-        do_sides_hold_prompt = not any(is_reply(messages[0]) for messages in sides)
-    context = [] if do_sides_hold_prompt else _context_messages(prompt)
-    chosen = read_conversation(context + sides[0], fields, names[0])
-    rejected = read_conversation(context + sides[1], fields, names[1])
-    if do_sides_hold_prompt:
-        _untrain_shared_turns(chosen, rejected, names)
-    if any(turn.weight not in (0, 1) for turn in chosen.turns + rejected.turns):
-        raise BadRow("A turn of an answer has a weight other than 0 and 1. Weigh the whole pair, with `weight_field`.")
-    return Answers(chosen, rejected)
+def _without_echo(prompt: str, texts: list[str]) -> list[str]:
+    """Returns the answers without the prompt, if both begin with it."""
+    echo = prompt if all(text.startswith(prompt) for text in texts) else prompt.rstrip()
+    if not echo.strip() or not all(text.startswith(echo) for text in texts):
+        return texts
+    for text in texts:
+        edge = text[len(echo) - 1 : len(echo) + 1]
+        if len(edge) == 2 and edge.isascii() and edge.isalnum():  # It only begins with the same letters.
+            return texts
+    note_correction("a prompt that its answer repeats is fed once")
+    return [text[len(echo) :] for text in texts]
 
 
-def _context_messages(prompt: _Prompt) -> list[Json]:
-    """Returns the prompt as messages, none of which is trained."""
-    if not prompt:
-        raise BadRow("The row has answers, but no `prompt`. Add it, or give each answer the messages before it.")
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    return [{**message, "weight": 0} if is_reply(message) else message for message in prompt]
+def _prompt_to_add(
+    fields: Fields, prompt: Prompt | None, sides: list[Messages], names: tuple[str, str]
+) -> Prompt | None:
+    """Returns the prompt to put before both answers, or None if each is a whole chat that has it."""
+    are_whole = all(role_of(side[0]) != "assistant" for side in sides)
+    if prompt is None or not prompt.value:
+        if not are_whole:
+            raise BadRow("The row has answers, but no `prompt`. Add it, or give each answer the messages before it.")
+        return None
+    if isinstance(prompt.value, str):
+        if not are_whole:
+            return prompt
+        request = prompt.value.strip()
+        texts = [text_in(message) for message in sides[0]]
+        if not any(request in text or (text and text in request) for text in texts):
+            raise other_prompt(prompt.field, names[0])
+        return None
+    history = prompt.value
+    if any(are_same(history, side) for side in sides) and are_whole:
+        return None
+    ends_with_answer = any(are_same(history[-1:], side[-1:]) for side in sides) and text_in(history[-1])
+    if len(history) > 1 and ends_with_answer:
+        if not are_whole:
+            note_correction("an answer that also ends the prompt is fed once")
+        history = history[:-1]
+    elif prompt.field in CHAT_FIELDS and not are_whole:
+        history = with_request(history, fields.get("prompt"))
+    if all(holds_prompt(side, history) for side in sides):
+        if any(side[0] != history[0] for side in sides):
+            note_correction("a prompt that its answer repeats is fed once")
+        return None
+    return prompt._replace(value=history)
 
 
 def _untrain_shared_turns(chosen: Conversation, rejected: Conversation, names: tuple[str, str]) -> None:

@@ -5,7 +5,9 @@ from collections import Counter
 
 from padless.config.dataset import PreferenceConfig
 from padless.data.examples.branches import Branch, Branches, common_length, longest_sequence, sequences_of
-from padless.data.examples.pairs import PairReader
+from padless.data.examples.chats.turns import Conversation
+from padless.data.examples.pair_prompts import ChatPair, are_trained_from_prompt, with_one_prompt, with_shorter_prompt
+from padless.data.examples.pairs import Answers, PairReader
 from padless.data.examples.prompted import Draft, Fitted, PromptedEncoder
 from padless.data.examples.schemas import PromptResponse
 from padless.data.examples.sequences import Rendered
@@ -16,6 +18,7 @@ from padless.util.errors import BadRow
 
 _EMPTY = "its prompt or an answer is empty"
 _LARGEST_MARGIN = 1e30  # A store holds it as a float32.
+_LONGEST_CLOSING = 4  # Tokens, from the one that stops a reply to the end of its turn.
 _LEAST_PROMPT_SHARE = 8  # Answers are kept whole while an eighth of `max_seq_len` is left for the prompt.
 
 _RenderedPair = tuple[Rendered, Rendered]  # The chosen answer and the rejected one, each with the prompt.
@@ -31,24 +34,29 @@ class PreferenceEncoder(PromptedEncoder[_RenderedPair]):
         self._reader = PairReader(config, tokenizer, has_chat_template=bool(self.chat_template_text))
 
     def _render(self, fields: Fields) -> Draft[_RenderedPair]:
-        answers = self._reader.read(fields)
+        sides, counts = self._render_answers(self._reader.read(fields))
+        has_blank_response = any(isinstance(side, PromptResponse) and not side.response.strip() for side in sides)
+        why_dropped = _EMPTY if has_blank_response or counts["empty_replies"] else ""
+        return Draft(sides, counts, why_dropped=why_dropped, margin=self._margin(fields))
+
+    def _render_answers(self, answers: Answers) -> tuple[_RenderedPair, Counter[str]]:
         chosen_counts: Counter[str] = Counter()
         rejected_counts: Counter[str] = Counter()
-        sides = (
-            self.builder.render(answers.chosen, chosen_counts),
-            self.builder.render(answers.rejected, rejected_counts),
-        )
-        if any(isinstance(side, list) and len(side) > 1 for side in sides):
+        chosen = self.builder.render(answers.chosen, chosen_counts)
+        rejected = self.builder.render(answers.rejected, rejected_counts)
+        counts = chosen_counts | rejected_counts  # The larger of each, so that the shared prompt counts once.
+        if not (isinstance(chosen, list) and isinstance(rejected, list)):
+            return (chosen, rejected), counts
+        if len(chosen) > 1 or len(rejected) > 1:
             raise BadRow(
                 "The chat template cannot write the replies of an answer as one sequence. Set `target_responses: "
                 "last`, or another `chat_template`."
             )
-        counts = chosen_counts | rejected_counts  # The larger of each, so that the shared prompt counts once.
-        for name in self._reader.unread_fields(fields, answers):
-            counts[f"field:{name}"] += 1
-        has_blank_response = any(isinstance(side, PromptResponse) and not side.response.strip() for side in sides)
-        why_dropped = _EMPTY if has_blank_response or counts["empty_replies"] else ""
-        return Draft(sides, counts, why_dropped=why_dropped, margin=self._margin(fields))
+        chats = _chats_of(answers)
+        if chats and not counts["empty_replies"] and are_trained_from_prompt(chats, self.config.target_responses):
+            chosen_text, rejected_text = with_one_prompt(chosen[0], rejected[0])
+            return ([chosen_text], [rejected_text]), counts
+        return (chosen, rejected), counts
 
     def _margin(self, fields: Fields) -> float:
         value = fields.get("margin")
@@ -80,6 +88,22 @@ class PreferenceEncoder(PromptedEncoder[_RenderedPair]):
             return Fitted([], f"{reason}, and its answers differ only beyond the cut")
         return Fitted(pair, reason)
 
+    def _truncate_row(self, fields: Fields, tree: Branches, limit: int) -> Branches:
+        """Shortens a chat by its turns and their texts, so that it stays a chat of the template."""
+        chats = _chats_of(self._reader.read(fields))
+        if chats is None:
+            return self._truncate(tree, limit)
+        note_correction("a chat pair that is too long stays a chat")
+
+        def tree_of(shorter: ChatPair) -> Branches:
+            return self._tokenise([self._render_answers(Answers(*shorter))[0]])[0]
+
+        prompt_length = tree[1].common
+        room = _prompt_tokens_kept(prompt_length, longest_sequence(tree) - prompt_length, limit)
+        if room < prompt_length:
+            tree = tree_of(with_shorter_prompt(chats, lambda shorter: tree_of(shorter)[1].common, room, limit))
+        return _as_pair(*(_cut_reply(side, limit) for side in sequences_of(tree)))
+
     def _truncate(self, tree: Branches, limit: int) -> Branches:
         """Takes the same tokens from the start of both prompts. Only answers that leave those no room are cut too."""
         prompt_length = tree[1].common
@@ -92,6 +116,22 @@ class PreferenceEncoder(PromptedEncoder[_RenderedPair]):
             targets = [(start - lost, end - lost, weight) for start, end, weight in side.targets]
             sides.append(Branch(tokens, targets).cut(limit))
         return _as_pair(*sides)
+
+
+def _chats_of(answers: Answers) -> ChatPair | None:
+    chosen, rejected = answers
+    return (chosen, rejected) if isinstance(chosen, Conversation) and isinstance(rejected, Conversation) else None
+
+
+def _cut_reply(side: Branch, limit: int) -> Branch:
+    """Cuts the end of a chat's reply. The turn is closed, but that is not trained, since the reply did not end here."""
+    if not side.targets or side.targets[-1][1] <= limit:
+        return side.cut(limit)
+    closing = side.tokens[side.targets[-1][1] - 1 :]
+    if len(closing) > _LONGEST_CLOSING:  # Other turns follow the reply.
+        closing = closing[:1]
+    kept = side.cut(max(limit - len(closing), 0))
+    return Branch((kept.tokens + closing)[:limit], kept.targets)
 
 
 def _prompt_tokens_kept(prompt_length: int, answer_length: int, limit: int) -> int:

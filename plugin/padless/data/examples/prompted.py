@@ -16,6 +16,7 @@ from padless.data.examples.branches import Branches, longest_sequence, size_of
 from padless.data.examples.chats.reading import read_weight
 from padless.data.examples.encoded import FORK, MARGIN, WEIGHT, Encoded, RowLog, make_records
 from padless.data.examples.encoder import Encoder
+from padless.data.examples.fields import FieldRules, WatchedPreprocessing
 from padless.data.examples.sequences import SequenceBuilder
 from padless.data.examples.tokenizer import Tokenizer
 from padless.data.sources.rows import Fields, Row
@@ -24,6 +25,8 @@ from padless.util.ranges import bounds_of
 from padless.util.templates import field_of, text_of
 
 ContentT = TypeVar("ContentT")
+
+WEIGHT_IS_ZERO = "its weight is 0"
 
 _NOTHING_TO_TRAIN = "it has an empty prompt or response, or no token to train on"
 
@@ -77,6 +80,7 @@ class PromptedEncoder(Encoder, Generic[ContentT]):
         super().__init__(config, tokenizer)
         if config.eos_token_id not in (None, tokenizer.eos):
             warn_once(f"`eos_token_id` has no effect in fine-tuning, as in Foundry. Responses end in {tokenizer.eos}.")
+        self.preprocessing = WatchedPreprocessing(config.preprocessing_fn, FieldRules(config))
         self.builder = SequenceBuilder(config, tokenizer)
         self.chat_template_text = self.builder.chat_template.text
 
@@ -96,6 +100,10 @@ class PromptedEncoder(Encoder, Generic[ContentT]):
         """Returns the tree of a chat's latest exchanges that fit, or None where the row has no turns to drop."""
         return None
 
+    def _truncate_row(self, fields: Fields, tree: Branches, limit: int) -> Branches:
+        """Brings the tree of this row within `limit` tokens. A subclass may shorten the row instead of its tokens."""
+        return self._truncate(tree, limit)
+
     def encode(self, rows: Iterable[Row], file: int, name: str) -> Encoded:
         row_log = RowLog()
         good_rows = list(self.good_rows(rows, self._draft, file, name, row_log))
@@ -110,14 +118,13 @@ class PromptedEncoder(Encoder, Generic[ContentT]):
             tokens_read = size_of(whole)
             row_log.counts["read"] += tokens_read
             if not any(branch.is_trained for branch in fitted.tree):
+                row_log.counts.update(+Counter(rows_with_weight=draft.counts["rows_with_weight"]))
                 row_log.note(file, row, "dropped", tokens_read, fitted.reason or _NOTHING_TO_TRAIN)
                 continue
             tokens_lost = tokens_read - size_of(fitted.tree)
             if tokens_lost > 0:
                 row_log.note(file, row, "truncated", tokens_lost, fitted.reason)
             row_log.counts.update(+draft.counts)  # The plus leaves out counts of 0.
-            if draft.counts["empty_replies"]:
-                row_log.note(file, row, "flagged", 0, "a reply is empty, and trains only the end of its turn")
             kept.append(_KeptRow(row, fitted.tree, draft.weight, draft.margin))
         return _as_arrays(kept, self.tokenizer, file, row_log)
 
@@ -131,15 +138,16 @@ class PromptedEncoder(Encoder, Generic[ContentT]):
             if truncate_field not in fields:
                 raise BadRow(f"`truncate_field: {truncate_field}` must name a field at the top of the row.")
         draft = self._render(fields)
-        weight = self._row_weight(fields)
+        weight = self.row_weight(fields)
         if weight is not None:
             draft.counts["rows_with_weight"] += 1
             draft.weight = weight
             if weight == 0:
-                draft.why_dropped = "its weight is 0"
+                draft.why_dropped = WEIGHT_IS_ZERO
         return draft
 
-    def _row_weight(self, fields: Fields) -> float | None:
+    def row_weight(self, fields: Fields) -> float | None:
+        """Returns the value of the row's `weight_field`, or None if it has none."""
         name = self.config.weight_field
         if not name:
             return None
@@ -181,7 +189,7 @@ class PromptedEncoder(Encoder, Generic[ContentT]):
         reason = f"{length} tokens are over `max_seq_len` of {limit}"
         if config.overlong == "drop":
             return Fitted([], reason)
-        tree = self._truncate(tree, limit)
+        tree = self._truncate_row(fields, tree, limit)
         if not any(branch.targets for branch in tree):
             reason = f"the prompt alone fills `max_seq_len` of {limit}"
         return Fitted(tree, reason)
