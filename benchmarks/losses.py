@@ -44,7 +44,7 @@ def losses(options: Namespace) -> Iterator[Result]:
     dataset = {"path": save(rows, options.scratch / "swapped.jsonl"), "max_seq_len": 1024, "shuffle": True}
     torch.manual_seed(0)
     model = padless.CausalLM(AutoModelForCausalLM.from_pretrained(options.model), options.tokenizer)
-    monitor = _TimedMonitor(folder := options.scratch / "swapped", keep_losses=True)
+    monitor = _TimedMonitor(folder := options.scratch / "swapped", keep_losses=True, overwrite=True)
     trainer = Trainer(
         model=model,
         train_dataloader=padless.build_finetuning_loader(options.tokenizer, 16, dataset),
@@ -52,7 +52,6 @@ def losses(options: Namespace) -> Iterator[Result]:
         max_duration="1ep",
         precision=options.precision,
         callbacks=monitor,
-        accumulate_train_batch_on_tokens=True,
         progress_bar=False,
     )
     start = time.perf_counter()

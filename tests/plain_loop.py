@@ -19,7 +19,6 @@ def train(folder, path, wrapping=None, kind="finetuning", **dataset):
         dataset.update(chosen_template="{response}", rejected_template="{prompt}")
     wrapper = padless.FlatDPO if kind == "preference" else padless.FlatModel
     wrapped = model = wrapper(AutoModelForCausalLM.from_pretrained(folder)).train()
-    rate = 0.3
     if wrapping == "ddp":
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
     elif wrapping == "fsdp2":
@@ -27,14 +26,11 @@ def train(folder, path, wrapping=None, kind="finetuning", **dataset):
         model.model.gradient_checkpointing_enable()
         for part in (*model.model.model.layers, model):
             fully_shard(part, mesh=mesh, mp_policy=distributed.fsdp.MixedPrecisionPolicy(torch.float32))
-        probe = torch.empty(1)
-        distributed.reduce_scatter_tensor(probe, torch.ones(mesh.size()), distributed.ReduceOp.AVG)
-        rate /= probe.item()  # Up to torch 2.7, gloo gives the sum where FSDP2 asks for the mean.
     dataset = {"path": path, "max_seq_len": 64, "shuffle": True, **dataset}
     steps = padless.Steps(kind, AutoTokenizer.from_pretrained(folder), dataset, global_batch_size=7, microbatch_size=1)
     if kind == "preference":
         model.compute_reference(steps)
-    optimizer = torch.optim.SGD(model.parameters(), rate)
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
     assert len(steps) == 3
     for step in steps:
         for microbatch in step:

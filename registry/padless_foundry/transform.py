@@ -4,11 +4,16 @@ from padless.config.values import YamlMapping
 
 
 def transform(config: YamlMapping) -> YamlMapping:
-    """Check the loaders of a config that names a part of padless, and tell them what they must know of the run."""
+    """Check the loaders of a config that names a part of padless, tell them of the run, and guard its export."""
     sections = [config.get(key) for key in ("model", "train_loader", "eval_loader", "eval_loaders")]
     if "padless_" in repr(sections):
         from padless.integrations.composer.preflight import check_and_complete_loaders
         from padless_foundry.host import FoundryHost
 
         check_and_complete_loaders(config, FoundryHost())
+    callbacks = config.get("callbacks") or {}
+    if "hf_checkpointer" in callbacks and "padless_" in repr([sections, list(callbacks)]):
+        from padless_foundry.exports import add_export_callback
+
+        add_export_callback(callbacks)
     return config

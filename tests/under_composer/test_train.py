@@ -77,6 +77,7 @@ def test_a_run_evaluates_autoresumes_and_saves_a_folder_with_its_weights(tiny):
     assert torch.equal(saved.model.embed_tokens.weight, first.model.embed_tokens.weight)
 
     config.update(run_name="run", save_folder="saved", autoresume=True)
+    callbacks["hf_checkpointer"]["save_folder"] = "another"
     train_plain({**config, "max_duration": "3ba"}, "first")
     resumed = train_plain(config, "resumed")
     assert resumed.losses == whole.losses[3:]
@@ -101,7 +102,7 @@ def test_with_mixed_initialisation_one_rank_loads_and_fsdp_gives_the_weights_of_
         tiny, {"path": write_rows("a.jsonl", pairs(12))}, optimizer={"name": "torch.optim:SGD", "lr": 0.2}
     )
     one = train_plain(config, "one")
-    config["model"]["init_device"], config["optimizer"]["lr"] = "mixed", 0.1  # gloo sums where FSDP2 asks for a mean.
+    config["model"]["init_device"] = "mixed"
     config.update(fsdp_config={"activation_checkpointing": True}, callbacks=callbacks)
     assert launch_plain(config, 2, FSDP_VERSION="2").has_the_weights_of(one, 1e-5)
     weights = AutoModelForCausalLM.from_pretrained("hf/huggingface/ba3").state_dict()
@@ -121,5 +122,6 @@ def test_the_lora_yaml_trains_smollm3_evaluates_and_saves_an_adapter(smollm2):
     after = ask("score", "runs/lora/predictions/eval-step5.jsonl", main=main)["loss"]
     assert after < before - 0.05
     folder = "runs/lora/huggingface/ba5"
+    arguments += ("callbacks.padless_generation_eval.output_dir=adapter",)
     assert ask("evaluate", *arguments, "--checkpoint", folder, main=main)["eval"]["loss"] == pytest.approx(after)
     assert type(AutoModelForCausalLM.from_pretrained(folder)).__name__ == "SmolLM3ForCausalLM"

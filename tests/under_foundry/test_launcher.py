@@ -50,7 +50,7 @@ def parity(tiny, tmp_path_factory):
         "one": {"path": write_rows(folder / "d.jsonl", rows[:1])},
     }
     ours["callbacks"] = {
-        "padless_generation_eval": {"datasets": sets, "batch_size": 3, "max_new_tokens": 4},
+        "padless_generation_eval": {"datasets": sets, "batch_size": 3, "max_new_tokens": 4, "overwrite": True},
         "padless_monitor": {},
     }
     return ours, train(config("hf_causal_lm", "finetuning"), str(folder / "stock"))
@@ -85,7 +85,7 @@ def test_fsdp2_trains_evaluates_and_resumes_from_a_sharded_checkpoint(parity):
     expected = written()
     fsdp = {"activation_checkpointing": True, "state_dict_type": "sharded"}
     config = {**config, "fsdp_config": fsdp, "save_folder": "saved", "save_interval": "2ba"}
-    config["optimizer"] = {"name": "sgd", "lr": 0.3 / 2}  # gloo sums gradients where FSDP2 asks for their mean.
+    config["optimizer"] = {"name": "sgd", "lr": 0.3}
     whole = launch(config, 2, "whole", FSDP_VERSION="2")
     assert whole.has_the_weights_of(stock, 1e-5)
     assert whole.losses == pytest.approx(stock.losses, rel=1e-4)

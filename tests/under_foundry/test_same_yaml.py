@@ -16,7 +16,7 @@ def python_of(environment):
 
 
 def test_losses_are_the_same_and_a_checkpoint_of_either_resumes_under_the_other(tiny):
-    evaluation = {"dataset": {"path": "a.jsonl"}, "metrics": ["loss"]}
+    evaluation = {"dataset": {"path": "a.jsonl"}, "metrics": ["loss"], "overwrite": True}
     config = run_config(
         tiny,
         {"path": write_rows("a.jsonl", pairs(22)), "shuffle": True},

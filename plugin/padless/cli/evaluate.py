@@ -12,7 +12,7 @@ from torch import distributed
 
 from padless.batching.distributed import rank_and_world_size
 from padless.cli.model import load_model
-from padless.cli.run_config import evaluation_keys, model_keys_for, training_keys
+from padless.cli.run_config import evaluation_keys, evaluation_overwrites, model_keys_for, training_keys
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import CALLBACK_NAME, EvaluationKeys
 from padless.config.model import parse_model
@@ -48,7 +48,9 @@ def evaluate_without_trainer(config: TrainingYaml, checkpoint: str | None) -> di
     dtype = _AUTOCAST_DTYPES[precision]
     uses_autocast = dtype is not None and device.type == "cuda"
     with torch.autocast("cuda", dtype) if uses_autocast else contextlib.nullcontext():
-        return evaluation.run(EvaluatedModel(model.to(device), device, seed), step, partial(_save, folder))
+        evaluated = EvaluatedModel(model.to(device), device, seed)
+        read_earlier = None if evaluation_overwrites(config) else partial(_read, folder)
+        return evaluation.run(evaluated, step, partial(_save, folder), read_earlier)
 
 
 def _set_up_device() -> torch.device:
@@ -61,6 +63,11 @@ def _set_up_device() -> torch.device:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return device
+
+
+def _read(folder: Path, name: str) -> bytes | None:
+    path = folder / name
+    return path.read_bytes() if path.exists() else None
 
 
 def _save(folder: Path, name: str, content: bytes) -> str:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 
 from padless.cli.registry import HostRegistry
+from padless.config.evaluation import CALLBACK_NAME
 from padless.config.loader import KINDS, LoaderConfig, parse_loader, with_listed_sources
 from padless.config.values import YamlMapping, YamlValue
 from padless.data.sources.locate import FILE_BUILDERS
@@ -101,6 +102,12 @@ def training_keys(config: Mapping[str, YamlValue], host: HostRegistry) -> YamlMa
     """Return the keys of the training data, from which an evaluation set takes what shapes a prompt."""
     dataset = (config.get("train_loader") or {}).get("dataset") or {}
     return {"max_seq_len": config.get("max_seq_len"), **with_registered_preprocessing(dataset, host)}
+
+
+def evaluation_overwrites(config: Mapping[str, YamlValue]) -> bool:
+    """Say whether `padless evaluate` may replace another model's predictions."""
+    overwrite = (config["callbacks"][CALLBACK_NAME] or {}).get("overwrite")
+    return bool(config.get("save_overwrite") if overwrite is None else overwrite)
 
 
 def model_keys_for(model: Mapping[str, YamlValue], checkpoint: str | None) -> tuple[YamlMapping, str | None]:

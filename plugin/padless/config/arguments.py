@@ -57,3 +57,4 @@ class GenerationEvalArguments(TypedDict, total=False):
     output_dir: str | Path
     interval: str | int
     eval_first: bool
+    overwrite: bool | None

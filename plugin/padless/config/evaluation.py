@@ -67,6 +67,7 @@ class EvaluationKeys(ScoringKeys):
     output_dir: str | Path = "predictions"
     interval: str | int = "1ep"
     eval_first: bool = False
+    overwrite: bool | None = None
 
     @field_validator("metrics", "stop", mode="before")
     @classmethod

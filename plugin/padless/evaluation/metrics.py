@@ -5,7 +5,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import TypeAlias
 
 from padless.util.extensions import choose
@@ -20,15 +19,51 @@ Line: TypeAlias = Mapping[str, JsonValue]
 Summary: TypeAlias = dict[str, JsonValue]
 
 
+_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!,?\d)")
+_NUMBER = re.compile(
+    r"""
+    (?P<sign>(?<![\w-])-(?:[$€£¥(]|\\[a-z]+\{)*)?  # A hyphen after a word, as in COVID-19, is no sign.
+    (?P<digits>
+        (?:(?<![\w.])\.)?\d+
+        (?:(?:[.,]|[eE]-|\ ?[-+*/^:]\ ?[({]?-?)\d+)*  # Decimals, exponents, fractions, times and ranges.
+    )
+    """,
+    re.VERBOSE,
+)
+
+
 def _squad(metric: str, prediction: str, references: list[str]) -> float:
     from torchmetrics.functional.text import squad
 
-    def percentage(name: str, text: str, answers: list[str]) -> float:
-        return float(squad({"prediction_text": text, "id": ""}, {"answers": {"text": answers}, "id": ""})[name])
+    scores = squad({"prediction_text": prediction, "id": ""}, {"answers": {"text": references}, "id": ""})
+    return round(float(scores[metric]) / 100, 7)  # It was computed in float32.
 
-    # SQuAD 2.0 leaves out references that normalise to nothing, unless there is no other.
-    meaningful = [reference for reference in references if not percentage("exact_match", "", [reference])]
-    return round(percentage(metric, prediction, meaningful or [""]) / 100, 7)  # It was computed in float32.
+
+def _meaningful(references: list[str]) -> list[str]:
+    """SQuAD 2.0 leaves out references that normalise to nothing, unless there is no other."""
+    meaningful = [reference for reference in references if not _squad("exact_match", "", [reference])]
+    return meaningful or references or [""]
+
+
+def _token_f1(prediction: str, references: list[str]) -> float:
+    return _squad("f1", prediction, _meaningful(references))
+
+
+def _exact_match(prediction: str, references: list[str]) -> float:
+    """This is SQuAD's, among the references that its normalising cannot confuse with the prediction."""
+    kept = _lost_in_normalising(prediction)
+    candidates = [reference for reference in _meaningful(references) if _lost_in_normalising(reference) == kept]
+    return _squad("exact_match", prediction, candidates) if candidates else 0.0
+
+
+def _lost_in_normalising(text: str) -> tuple[list[str], bool]:
+    """Return a text's numbers with their signs and points, and whether it has a word, be that only the choice `A`."""
+    ungrouped = _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
+    numbers = []
+    for match in _NUMBER.finditer(ungrouped):
+        sign = "-" if match["sign"] else ""
+        numbers.append(sign + re.sub(r"[ ({]", "", match["digits"].lower()))
+    return numbers, any(character.isalnum() for character in text)
 
 
 def _rouge_l(prediction: str, references: list[str]) -> float:
@@ -42,8 +77,8 @@ def _rouge_l(prediction: str, references: list[str]) -> float:
 
 
 _BUILT_IN: dict[str, Metric | None] = {
-    "token_f1": partial(_squad, "f1"),
-    "exact_match": partial(_squad, "exact_match"),
+    "token_f1": _token_f1,
+    "exact_match": _exact_match,
     "rouge_l": _rouge_l,
     "loss": None,
 }
@@ -58,10 +93,16 @@ def text_metrics(names: Iterable[str]) -> dict[str, Metric]:
 def score_text(
     metrics: Mapping[str, Metric], prediction: str, references: list[str], pattern: str | None
 ) -> dict[str, float]:
-    """Score one prediction with each metric. With a `pattern`, only its last match in each text counts."""
+    """Score one prediction with each metric. With a `pattern`, only its last match in each text counts.
+
+    A prediction without a match scores 0. Another package's metric, for which 0 may be the best, gets it as empty.
+    """
     if pattern:
-        prediction = _last_match(pattern, prediction, "")
         references = [_last_match(pattern, reference, reference) for reference in references]
+        is_unanswered = re.search(pattern, prediction) is None
+        if is_unanswered:
+            return {name: 0.0 if name in _BUILT_IN else float(metrics[name]("", references)) for name in metrics}
+        prediction = _last_match(pattern, prediction, "")
     return {name: float(metric(prediction, references)) for name, metric in metrics.items()}
 
 
@@ -75,12 +116,14 @@ def _last_match(pattern: str, text: str, default: str) -> str:
 
 
 def summarise(lines: Sequence[Line]) -> dict[str, float]:
-    """Return each score's mean over the rows. The mean of `loss` is over tokens."""
+    """Return each score's mean over the rows, and the share of cut prompts. The mean of `loss` is over tokens."""
     means = {}
     for name in lines[0]["scores"]:
         weights = [line.get("loss_tokens", 1) if name == "loss" else 1 for line in lines]
         total = math.fsum(line["scores"][name] * weight for line, weight in zip(lines, weights, strict=True))
         means[name] = total / max(1, sum(weights))
+    if all("prompt_truncated" in line for line in lines):
+        means["prompt_truncated"] = sum(bool(line["prompt_truncated"]) for line in lines) / len(lines)
     return means
 
 

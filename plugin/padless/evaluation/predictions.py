@@ -1,6 +1,7 @@
 """Predictions files: writing them, and scoring them again."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -24,6 +25,27 @@ def as_json_lines(lines: Iterable[Line]) -> bytes:
 
     text = "".join(json.dumps(line, ensure_ascii=False, default=as_json) + "\n" for line in lines)
     return text.translate(_LINE_BREAKS).encode(errors="backslashreplace")
+
+
+def has_same_answers(content: bytes, lines: Sequence[Line]) -> bool:
+    """Tell whether the content of a predictions file has the answers of these lines, and their losses if any."""
+    try:
+        earlier_lines = [json.loads(line) for line in content.splitlines()]
+        return all(_is_same_answer(earlier, line) for earlier, line in zip(earlier_lines, lines, strict=True))
+    except (ValueError, KeyError, TypeError):  # It has other rows, or is no predictions file.
+        return False
+
+
+def _is_same_answer(earlier: Line, line: Line) -> bool:
+    if earlier["prompt"] != line["prompt"]:
+        return False
+    has_prediction = earlier["prediction"] is not None
+    if has_prediction and earlier["prediction"] != line["prediction"]:
+        return False
+    if "loss" in earlier["scores"] and "loss" in line["scores"]:
+        # Another batch size rounds a loss differently.
+        return math.isclose(earlier["scores"]["loss"], line["scores"]["loss"], rel_tol=1e-4, abs_tol=1e-6)
+    return has_prediction
 
 
 def score_file(path: str, names: Sequence[str] | None, keys: ScoringKeys) -> Summary:

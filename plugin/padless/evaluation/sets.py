@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from padless.batching.collators import collator_factory
 from padless.batching.distributed import all_finish_together, has_peers, rank_and_world_size
-from padless.config.evaluation import EvaluationKeys, SetConfig, parse_sets
+from padless.config.evaluation import CALLBACK_NAME, EvaluationKeys, SetConfig, parse_sets
 from padless.config.options import CollatorOptions
 from padless.config.values import YamlValue
 from padless.data.examples.encoded import Example
@@ -23,11 +23,12 @@ from padless.data.examples.tokenizer import Tokenizer
 from padless.data.leaks import ReadFiles, check_holdout
 from padless.evaluation.generation import Generator, batch_size_for, check_options
 from padless.evaluation.metrics import Line, Summary, score_text, summarise, summarise_groups, text_metrics
-from padless.evaluation.predictions import as_json_lines
+from padless.evaluation.predictions import as_json_lines, has_same_answers
 from padless.evaluation.questions import Question, QuestionReader, inputs_of
 from padless.model.device import to_device
 from padless.model.patching import patched_attributes
 from padless.model.sequence_losses import sequence_losses
+from padless.util.errors import PadlessError
 from padless.util.json_value import JsonValue
 
 
@@ -86,10 +87,22 @@ class Evaluation:
                 config, QuestionReader(config, row_tokenizer, max_new_tokens).read()
             )
 
-    def run(self, evaluated: EvaluatedModel, step: int, save: Callable[[str, bytes], str]) -> dict[str, Summary]:
+    @property
+    def names(self) -> list[str]:
+        """These are the names of the sets."""
+        return list(self._sets)
+
+    def run(
+        self,
+        evaluated: EvaluatedModel,
+        step: int,
+        save: Callable[[str, bytes], str],
+        read_earlier: Callable[[str], bytes | None] | None = None,
+    ) -> dict[str, Summary]:
         """Score the model on all ranks together. Return each set's scores, and the address of its `predictions`.
 
-        `save` takes a file's name and content, and returns its address.
+        `save` takes a file's name and content, and returns its address. `read_earlier` returns what a file of that name
+        holds now, if there is one. With it, a file of other answers is not replaced.
         """
         rank, _ = rank_and_world_size()
         summaries = {}
@@ -97,7 +110,12 @@ class Evaluation:
             with _evaluation_mode(evaluated):
                 answers = self._answer_all(evaluated, config, questions)
             lines = [_line(question, answers[index], config) for index, question in enumerate(questions)]
-            address = save(f"{name}-step{step}.jsonl", as_json_lines(lines))
+            file_name = f"{name}-step{step}.jsonl"
+            if read_earlier:
+                with all_finish_together():
+                    if rank == 0:
+                        _check_may_replace(file_name, read_earlier(file_name), lines)
+            address = save(file_name, as_json_lines(lines))
             scores = summarise(lines)
             groups = {"groups": summarise_groups(lines, config.group_by)} if config.group_by else {}
             summaries[name] = {**scores, **groups, "predictions": address}
@@ -181,6 +199,14 @@ class Evaluation:
         losses = sequence_losses(evaluated.model(batch), batch, shifts_labels=config.decoder_only_format)
         assert losses is not None
         return list(zip(losses.tolist(), targets, strict=True))
+
+
+def _check_may_replace(file_name: str, earlier: bytes | None, lines: Sequence[Line]) -> None:
+    if earlier and not has_same_answers(earlier, lines):
+        raise PadlessError(
+            f"{file_name} in `output_dir` holds the predictions of another model, or of other settings. Name another "
+            f"`output_dir`, or set `{CALLBACK_NAME}.overwrite: true`."
+        )
 
 
 def _batches(questions: list[Question], size: int) -> list[list[int]]:

@@ -13,6 +13,7 @@ from padless.batching.flat import Batch, is_flat
 from padless.batching.layout import LayoutOptions
 from padless.batching.metadata import METADATA, BatchMetadata
 from padless.model.device import to_device
+from padless.model.fsdp_mean import average_sharded_gradients
 from padless.model.hugging_face.scoring import backbone_of
 from padless.model.objective import (
     FlatOutput,
@@ -122,7 +123,9 @@ class FlatModel(nn.Module):
     @torch.compiler.disable
     def _begin_forward(self) -> torch.device:
         note_model(self)
-        return self._device()
+        device = self._device()
+        average_sharded_gradients(self, device)
+        return device
 
     def _device(self) -> torch.device:
         embedding = self.scorer.backbone.inner.get_input_embeddings()

@@ -28,6 +28,7 @@ _ORDER_KEYS = (
 class _MonitorKeys(Keys):
     save_folder: str | None = None
     keep_losses: bool = False
+    overwrite: bool | None = None
 
 
 class ConfiguredMonitor(Monitor):
@@ -35,7 +36,7 @@ class ConfiguredMonitor(Monitor):
 
     def __init__(self, train_config: YamlMapping, **keys: YamlValue) -> None:
         monitor = _MonitorKeys.parse(keys, "padless_monitor")
-        super().__init__(monitor.save_folder or train_config.get("save_folder"), monitor.keep_losses)
+        super().__init__(monitor.save_folder or train_config.get("save_folder"), monitor.keep_losses, monitor.overwrite)
         self._config = {key: train_config[key] for key in _ORDER_KEYS if key in train_config}
 
     def _run_config(self, state: State) -> YamlMapping:

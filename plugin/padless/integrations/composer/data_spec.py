@@ -25,7 +25,7 @@ from padless.integrations.composer.clock_sampler import ClockSampler
 from padless.integrations.composer.internals import CallingTrainer
 from padless.integrations.composer.models import FlatRowModel
 from padless.model.objective import CrossEntropy
-from padless.util.errors import PadlessError, warn_once
+from padless.util.errors import PadlessError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -156,6 +156,7 @@ class Loader(BatchLoader):
             return self.read(Position(), self.dataset.steps_in(0))
         guards.guard_training(trainer)
         if state.dataloader is not self:  # The user's own iterable stands between, and Composer seeks in that.
+            self._check_stages_can_begin()
             return self._read_and_count()
         trainer.leave_seeking_to_the_loader()
         self.dataset.schedule.require_duration()
@@ -183,14 +184,21 @@ class Loader(BatchLoader):
         if any(source.dataset.holdout and not source.dataset.takes_held_out for source in config.sources):
             raise PadlessError("This eval loader has the training side of `holdout`. Give it `evaluation=True`.")
         if config.drop_last:
-            warn_once("With `drop_last`, evaluation leaves rows out. Give an eval loader `evaluation=True`.")
+            raise PadlessError("With `drop_last`, this eval loader would leave rows out. Give it `evaluation=True`.")
+
+    def _check_stages_can_begin(self) -> None:
+        if self.dataset.schedule.lacks_duration:
+            raise PadlessError(
+                "A stage at a fraction of the run would never begin, since the run's length is known only where a "
+                "`Trainer` reads the loader itself. Give that stage's `at` in steps, such as `500ba`."
+            )
 
     def _read_and_count(self) -> Iterator[Batch]:
         first = self.sampler.opens_at
-        if self.dataset.schedule.lacks_duration:
-            warn_once("A stage at a fraction of the run begins only where a `Trainer` reads the loader itself.")
         self.sampler.count(first)
         for step, batch in enumerate(self.read(first, self.dataset.steps_in(first.epoch)), first.step + 1):
+            if step > first.step + 1:  # A look at one batch is harmless.
+                self._check_stages_can_begin()
             self.sampler.count(Position(first.epoch, step))
             yield batch
 

@@ -7,7 +7,7 @@ from composer.models import ComposerModel
 from composer.utils import dist, get_device, reproducibility
 from transformers import PreTrainedTokenizerBase
 
-from padless.cli.run_config import model_keys_for
+from padless.cli.run_config import evaluation_overwrites, model_keys_for
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import CALLBACK_NAME
 from padless.config.values import YamlMapping
@@ -50,4 +50,4 @@ def evaluate_saved_model(config: TrainingYaml, checkpoint: str | None, build_mod
         load_strict_model_weights=not keys.get("peft_config"),  # A LoRA checkpoint holds only the adapter.
         progress_bar=False,
     )
-    return callback.evaluate(trainer.state, trainer.logger)
+    return callback.evaluate(trainer.state, trainer.logger, overwrite=evaluation_overwrites(config))

@@ -1,5 +1,6 @@
 """Evaluation by generation, as a Composer callback."""
 
+import glob
 from collections.abc import Mapping
 
 from composer.core import Callback, Event, State, get_precision_context
@@ -18,6 +19,7 @@ from padless.integrations.composer.guards import tensor_parallel_degree
 from padless.integrations.composer.internals import unwrapped_model
 from padless.integrations.composer.models import FlatRowModel, device_of
 from padless.integrations.composer.object_stores import Destination
+from padless.integrations.composer.outputs import OutputGuard
 from padless.util.errors import PadlessError
 
 __all__ = ["GenerationEval"]
@@ -45,6 +47,7 @@ class GenerationEval(Callback):
             `{run_name}`.
         interval: How often to evaluate, such as `500ba`. The default is `1ep`. The end of training is always evaluated.
         eval_first: Whether to evaluate before the first step too.
+        overwrite: Whether another run's predictions may be replaced. By default, the trainer's `save_overwrite`.
 
     Example:
         >>> callback = padless.GenerationEval(dataset={"path": "val.jsonl"}, max_new_tokens=32, interval="500ba")
@@ -64,6 +67,7 @@ class GenerationEval(Callback):
             ) from None
         self._evaluation: Evaluation | None = None
         self._last_step: int | None = None
+        self._guard = OutputGuard("predictions", CALLBACK_NAME, self._keys.overwrite)
 
     def _training_keys(self, state: State) -> Mapping[str, YamlValue]:
         """Return the keys of the training data, from which a set takes what shapes a prompt."""
@@ -83,26 +87,30 @@ class GenerationEval(Callback):
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
         """Evaluate if it is due, and at most once a step. Composer calls this at every event."""
+        self._guard.run_event(event, state)
         if event == Event.FIT_START:
-            self._read_sets(state)
+            # Predictions at step 0 may be this very model's, so those are compared when they are written.
+            names = [f"{glob.escape(name)}-step[1-9]*.jsonl" for name in self._read_sets(state).names]
+            self._guard.check(state, str(self._keys.output_dir), names)
             is_due = self._keys.eval_first and state.timestamp.batch == 0
         elif event in (Event.BATCH_END, Event.EPOCH_END):
             is_due = self._is_due(state, event)
         else:
             is_due = event == Event.FIT_END
         if is_due and self._last_step != state.timestamp.batch.value:
-            self.evaluate(state, logger)
+            self.evaluate(state, logger, overwrite=self._guard.overwrites or state.timestamp.batch > 0)
 
-    def evaluate(self, state: State, logger: Logger) -> dict[str, Summary]:
+    def evaluate(self, state: State, logger: Logger, *, overwrite: bool = True) -> dict[str, Summary]:
         """Evaluate now. All ranks call this together.
 
         Args:
             state: The trainer's `state`.
             logger: The trainer's `logger`, which gets the scores.
+            overwrite: Whether a file of this step that holds other answers is replaced. Otherwise it is refused.
 
         Returns:
-            For each set by name: its score by each metric, the address of its `predictions` file and, with
-            `group_by`, the scores of its `groups`.
+            For each set by name: its score by each metric, the share of `prompt_truncated`, the address of its
+            `predictions` file and, with `group_by`, the scores of its `groups`.
         """
         evaluation, model = self._read_sets(state), unwrapped_model(state)
         self._last_step = step = state.timestamp.batch.value
@@ -115,7 +123,8 @@ class GenerationEval(Callback):
             ranks_per_model=tensor_parallel_degree(state),
         )
         with get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False):
-            summaries = evaluation.run(evaluated, step, self._destination.save)
+            read_earlier = None if overwrite else self._destination.read
+            summaries = evaluation.run(evaluated, step, self._destination.save, read_earlier)
         for name, summary in summaries.items():
             metrics = evaluation.as_metrics(name, summary)
             logger.log_metrics({f"metrics/generation/{name}/{metric}": value for metric, value in metrics.items()})

@@ -7,9 +7,10 @@ from composer.loggers import Logger
 from padless.batching.flat import BOUNDS
 from padless.batching.metadata import METADATA, BatchMetadata
 from padless.integrations.composer.internals import CallingTrainer
-from padless.integrations.composer.models import FlatRowModel
+from padless.integrations.composer.models import FlatRowModel, device_of
+from padless.model.fsdp_mean import average_sharded_gradients
 from padless.model.objective import CrossEntropy
-from padless.util.errors import PadlessError, warn_once
+from padless.util.errors import PadlessError
 
 
 def leaking_model_error(model: str) -> PadlessError:
@@ -47,13 +48,12 @@ def tensor_parallel_degree(state: State) -> int:
 
 
 def guard_training(trainer: CallingTrainer) -> None:
-    """Keep filler and skipped steps from doing harm, and warn if the gradient will depend on the microbatches."""
+    """Make the gradient that of the whole step's loss, and keep filler and skipped steps from doing harm."""
     if not any(isinstance(callback, _HarmlessFiller) for callback in trainer.state.callbacks):
         trainer.state.callbacks.append(_HarmlessFiller())
-    if not trainer.trainer.accumulate_train_batch_on_tokens:
-        warn_once(
-            "Without `accumulate_train_batch_on_tokens`, the gradient depends on how a step is split. Turn it on."
-        )
+    # A microbatch's loss is a mean over its targets. Weighed by samples, it would depend on how the step is split.
+    trainer.trainer.accumulate_train_batch_on_tokens = True
+    average_sharded_gradients(trainer.state.model, device_of(trainer.state))
 
 
 class _HarmlessFiller(Callback):

@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from typing import NamedTuple
 
 from composer import Trainer
 from composer.core import State
@@ -91,6 +92,19 @@ class CallingTrainer:
         one size.
         """
         self.trainer.num_consecutive_non_OOM_batches = 0
+
+
+class TrainerFlags(NamedTuple):
+    """These are arguments of `Trainer` that it does not keep."""
+
+    save_overwrite: bool
+    autoresume: bool
+
+
+def trainer_flags() -> TrainerFlags:
+    """Return the flags of the trainer that is being built among the callers. Without one, they are off."""
+    given = caller_variables(Trainer.__init__) or {}
+    return TrainerFlags(bool(given.get("save_overwrite")), bool(given.get("autoresume")))
 
 
 def subset_being_given() -> int | None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import yaml
 from composer.callbacks import CheckpointSaver
-from composer.core import Callback, State
+from composer.core import Callback, Event, State
 from composer.loggers import Logger
 from composer.utils import dist
 
@@ -25,8 +25,10 @@ from padless.data.examples.encoded import TOKEN_ENTRIES
 from padless.integrations.composer.data_spec import Loader
 from padless.integrations.composer.kept_losses import KeptLosses
 from padless.integrations.composer.object_stores import Destination
+from padless.integrations.composer.outputs import OutputGuard
 from padless.model.sequence_losses import sequence_losses
 from padless.order.order import ORDER_VERSION
+from padless.reports import loss_files
 from padless.util.errors import PadlessError
 
 __all__ = ["Monitor"]
@@ -42,11 +44,19 @@ class Monitor(Callback):
     Args:
         save_folder: Where its files go. By default, beside the run's local checkpoints.
         keep_losses: Whether to save the loss of every sequence too, for `padless losses`.
+        overwrite: Whether another run's kept losses may be removed. By default, the trainer's `save_overwrite`.
     """
 
-    def __init__(self, save_folder: str | Path | None = None, keep_losses: bool = False) -> None:
+    def __init__(
+        self, save_folder: str | Path | None = None, keep_losses: bool = False, overwrite: bool | None = None
+    ) -> None:
         self._save_folder, self._keeps_losses = save_folder, keep_losses
         self._kept: KeptLosses | None = None
+        self._guard = OutputGuard("kept losses", "padless_monitor", overwrite)
+
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        self._guard.run_event(event, state)
+        super().run_event(event, state, logger)
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if not isinstance(state.train_dataloader, Loader):
@@ -63,6 +73,7 @@ class Monitor(Callback):
         if self._keeps_losses:
             if self._destination is None:
                 raise PadlessError("`keep_losses` needs a `save_folder`: the run's, or the monitor's own.")
+            self._guard.check(state, f"{str(folder).rstrip('/')}/{loss_files.FOLDER}", ["from-step-*.parquet"])
             self._kept = KeptLosses(self._batches, self._destination, state.timestamp.batch.value)
 
     def _save_order(self, state: State, destination: Destination) -> None:

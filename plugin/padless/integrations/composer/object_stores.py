@@ -78,6 +78,18 @@ class Destination:
             self.move(file, name)
         return address
 
+    def read(self, name: str) -> bytes | None:
+        """Return the content of a file, or None if there is none."""
+        with tempfile.TemporaryDirectory(prefix="padless-") as scratch:
+            try:
+                if self.local_folder:
+                    return (self.local_folder / name).read_bytes()
+                file = Path(scratch, "file")
+                self._store.download_object(_object_name(os.path.join(self.folder, name)), file)
+                return file.read_bytes()
+            except FileNotFoundError:
+                return None
+
     def names_in(self, subfolder: str) -> list[str]:
         """Return the names of the files in a subfolder."""
         if self.local_folder:

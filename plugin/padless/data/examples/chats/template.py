@@ -56,6 +56,11 @@ class ChatTemplate:
         self._variables = {"date_string": f"{date:%d %b %Y}", **variables}
         self._clock = _CLOCK.replace("DIRECTIVES", json.dumps(_date_directives(date)))
 
+    @property
+    def effective(self) -> str | dict[str, str]:
+        """The template that chats are written with, which is the fallback where there is no `text`."""
+        return self.text or _CHATML
+
     def render(
         self, messages: list[JsonObject], tools: Tools, row_variables: JsonObject, *, add_generation_prompt: bool
     ) -> str:

@@ -1,7 +1,6 @@
 """`hf_checkpointer`: a folder that plain transformers loads."""
 
 import copy
-import os
 import tempfile
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from composer.utils import create_interval_scheduler, dist, format_name_with_dis
 from transformers import PreTrainedModel
 
 from padless.batching.distributed import all_finish_together
+from padless.integrations.composer.exports import Export
 from padless.integrations.composer.internals import unwrapped_model
 from padless.integrations.composer.models import FlatRowModel
 from padless.integrations.composer.object_stores import Destination
@@ -30,18 +30,18 @@ class HuggingFaceCheckpointer(Callback):
         save_interval: str | int,
         huggingface_folder_name: str = "ba{batch}",
         precision: str = "float32",
-        overwrite: bool = True,
+        overwrite: bool | None = None,
     ) -> None:
         if precision not in _PRECISIONS:
             raise ValueError(f"`precision` is one of {', '.join(_PRECISIONS)}.")
-        self._folder = save_folder
-        self._name = huggingface_folder_name
+        self._export = Export(save_folder, huggingface_folder_name, overwrite)
         self._dtype = getattr(torch, precision)
         self._is_due = create_interval_scheduler(save_interval, include_end_of_training=True)
-        self._overwrites = overwrite
+        self._never_replaces = overwrite is False
         self._last_step = -1
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        self._export.run_event(event, state)
         if state.get_elapsed_duration() is not None and self._is_due(state, event):
             self.save(state)
 
@@ -50,8 +50,7 @@ class HuggingFaceCheckpointer(Callback):
         if self._last_step == state.timestamp.batch.value:
             return
         self._last_step = state.timestamp.batch.value
-        address = os.path.join(self._folder, "huggingface", self._name)
-        address = format_name_with_dist_and_time(address, state.run_name, state.timestamp)
+        address = format_name_with_dist_and_time(self._export.address, state.run_name, state.timestamp)
         weights = whole_weights(state.model)
         destination = Destination(address, state.run_name)
         with all_finish_together():
@@ -64,7 +63,7 @@ class HuggingFaceCheckpointer(Callback):
                             destination.move(path, str(path.relative_to(scratch)))
 
     def _check_may_write(self, address: str) -> None:
-        if not self._overwrites and Path(address).is_dir() and any(Path(address).iterdir()):
+        if self._never_replaces and Path(address).is_dir() and any(Path(address).iterdir()):
             raise PadlessError(f"{address} exists. Move it, or set `hf_checkpointer.overwrite: true`.")
 
     def _write(self, wrapper: FlatRowModel, weights: dict[str, torch.Tensor], folder: str) -> None:
@@ -78,7 +77,10 @@ class HuggingFaceCheckpointer(Callback):
         wrapper.model.save_pretrained(folder, state_dict=state_dict)
         if not wrapper.using_peft:
             _write_config(inner, self._dtype, folder)
-        wrapper.tokenizer.save_pretrained(folder)
+        self._export.tokenizer(wrapper.tokenizer).save_pretrained(folder)
+        generation_config = self._export.generation_config(inner)
+        if generation_config:
+            generation_config.save_pretrained(folder)
 
 
 def _tied_weights(model: PreTrainedModel) -> set[str]:

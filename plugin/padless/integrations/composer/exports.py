@@ -1,0 +1,131 @@
+"""What padless adds to an `hf_checkpointer`, Foundry's or its own."""
+
+import contextlib
+import copy
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+from composer.core import Event, State
+
+from padless.batching.metadata import METADATA
+from padless.batching.rank_batches import RankBatches
+from padless.config.dataset import FinetuningConfig
+from padless.data.examples.chats.probes import CALL, REPLY, USER, probe_chat
+from padless.data.examples.chats.turns import Conversation
+from padless.data.examples.sequences import SequenceBuilder
+from padless.data.examples.tokenizer import Tokenizer
+from padless.integrations.composer.data_spec import Loader
+from padless.integrations.composer.outputs import OutputGuard
+from padless.util.errors import BadRow
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+_FIRST_ROWS = 64
+
+
+class Export:
+    """This gives an export the chat template and stop tokens of training, and keeps it off another run's export.
+
+    The callback passes every event to `run_event`. The tokenizer and the model of the run are never changed.
+    """
+
+    def __init__(self, save_folder: str, folder_name: str, overwrite: bool | None) -> None:
+        self.address = os.path.join(save_folder, "huggingface", folder_name)
+        self._guard = OutputGuard("export", "hf_checkpointer", overwrite)
+        self._batches: RankBatches | None = None
+        self._has_met_chats: bool | None = None  # In data that is tokenised as it is read. None before any step.
+
+    def run_event(self, event: Event, state: State) -> None:
+        """Check the folder before training, and note whether chats are trained."""
+        self._guard.run_event(event, state)
+        if event in (Event.AFTER_LOAD, Event.FIT_START):
+            # With `only_hf_checkpoint` there is no fit, and only the step that was loaded is saved.
+            self._guard.check(state, self.address, ["*"], only_this_step=event == Event.AFTER_LOAD)
+            self._batches = state.train_dataloader.dataset if isinstance(state.train_dataloader, Loader) else None
+        elif event == Event.BATCH_START and self._batches is not None and not self._has_met_chats:
+            counts = state.batch[METADATA].counts
+            self._has_met_chats = bool(counts and counts["chats"])
+
+    def tokenizer(self, original: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+        """Return the tokenizer to save. If sources differ in their template, the first is the default."""
+        templates = []
+        for builder in self._chat_builders():
+            if builder.chat_template.effective not in templates:
+                templates.append(builder.chat_template.effective)
+        if original is None or not templates or templates == [original.chat_template]:
+            return original
+        exported = copy.deepcopy(original)
+        first, *others = templates
+        exported.chat_template = first
+        if others:
+            named = dict(first) if isinstance(first, dict) else {"default": first}
+            for number, template in enumerate(others, 2):
+                named[f"template_{number}"] = template["default"] if isinstance(template, dict) else template
+            exported.chat_template = named
+        return exported
+
+    def generation_config(self, model: "PreTrainedModel") -> "GenerationConfig | None":
+        """Return the model's generation config with the trained stop tokens added, or None if it needs no change."""
+        original = getattr(model, "generation_config", None)
+        if original is None or not model.can_generate():
+            return None
+        known = original.eos_token_id
+        if not isinstance(known, list):
+            known = [] if known is None else [known]
+        missing = sorted(self._stop_tokens() - set(known))
+        if not missing:
+            return None
+        config = copy.deepcopy(original)
+        config.eos_token_id = [*known, *missing]
+        config._from_model_config = False  # Otherwise transformers may derive it from the model's config again.
+        return config
+
+    def _has_chats(self, batches: RankBatches, source: int) -> bool:
+        """Tell whether the source of this index has given chats to train on."""
+        dataset, order = batches.schedule.dataset, batches.schedule.order
+        stores = dataset.known_stores()
+        if stores:
+            of_source = stores if batches.config.dataset.is_streamed else [stores[source]]
+            return any(store.counts["chats"] for store in of_source)
+        if self._has_met_chats is not None:
+            return self._has_met_chats
+        _, reading = dataset.read(order.at(0, np.arange(min(order.size(0), _FIRST_ROWS))).indices)
+        return bool(reading.row_log and reading.row_log.counts["chats"])
+
+    def _chat_builders(self) -> list[SequenceBuilder]:
+        """Return a builder for each source that has chats, or that names a template."""
+        if self._batches is None:
+            return []
+        tokenizer, builders = Tokenizer(self._batches.tokenizer), []
+        for index, source in enumerate(self._batches.config.sources):
+            keys = source.dataset
+            if isinstance(keys, FinetuningConfig) and (keys.chat_template or self._has_chats(self._batches, index)):
+                builders.append(SequenceBuilder(keys, tokenizer))
+        return builders
+
+    def _stop_tokens(self) -> set[int]:
+        """Return the tokens with which the trained replies, responses and documents end."""
+        if self._batches is None:
+            return set()
+        tokenizer = self._batches.tokenizer
+        stops = {tokenizer.eos_token_id}
+        for source in self._batches.config.sources:
+            if not isinstance(source.dataset, FinetuningConfig):
+                stops.add(source.dataset.eos_token_id)
+        for builder in self._chat_builders():
+            # The last piece of a marker that is spelt in ordinary tokens would stop generation in ordinary text.
+            stops |= _last_tokens_of_replies(builder, tokenizer) & tokenizer.added_tokens_decoder.keys()
+        return stops - {None}
+
+
+def _last_tokens_of_replies(builder: SequenceBuilder, tokenizer: "PreTrainedTokenizerBase") -> set[int]:
+    """Return the token with which the template ends a reply, and that with which it ends a tool call."""
+    tokens = set()
+    for kind in (REPLY, CALL):
+        chat = Conversation(probe_chat([USER, kind]))
+        with contextlib.suppress(BadRow):  # A template may have no place for calls.
+            reply = builder.writer(chat).last_reply(chat)
+            tokens.add(tokenizer.encode(reply.with_context.rstrip(), add_special_tokens=False)[-1])
+    return tokens
