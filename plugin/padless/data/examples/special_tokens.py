@@ -98,7 +98,7 @@ class SpecialTokens:
     def in_chat(self, chat: Conversation, counts: Counter[str]) -> Conversation:
         """Returns a chat as it is to be written, and counts it if some spelling stays text."""
         variables = chat.template_variables or {}
-        parts = [chat.tools, variables]
+        parts: list[Json] = [chat.tools, variables]
         for turn in chat.turns:
             parts += (turn.text, turn.reasoning, turn.calls, turn.extras)
         if not self._holds_spelling(parts):
