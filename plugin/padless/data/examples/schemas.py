@@ -142,7 +142,7 @@ class SchemaReader:
         if fields.get("instructions") and _is_log(fields) and not any(map(fields.get, SYSTEM_FIELDS)):
             fields = copy.copy(fields)
             fields["system"] = fields["instructions"]
-        return read_conversation(messages, fields, name)
+        return read_conversation(messages, fields, name, self._config.ignore_fields)
 
     def read_answered(self, prompt: Prompt, answer: Messages, fields: Fields, name: str) -> Conversation:
         """Reads a prompt and its answer as one chat, in which the prompt's unmarked replies are only context."""

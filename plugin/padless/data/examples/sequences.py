@@ -64,6 +64,11 @@ class SequenceBuilder:
         texts = self.writer(content).write(content, config.target_responses, counts)
         if len(texts) > 1 and (config.target_prompts != "none" or not config.decoder_only_format):
             raise BadRow("This template needs a sequence for each reply of this chat. Set `target_prompts: none`.")
+        if not config.decoder_only_format and _has_marked_earlier_reply(content):
+            raise BadRow(
+                "The row marks several replies as trained, and `decoder_only_format: false` trains one. Give the "
+                "earlier ones `weight: 0`, or list the key that marks them in `ignore_fields`."
+            )
         for marked in texts:
             check_text(marked.text)
             if not self._tokenizer.has_offsets:
@@ -163,6 +168,11 @@ class SequenceBuilder:
             ]
             targets.sort()
         return Branch(tokens, targets)
+
+
+def _has_marked_earlier_reply(chat: Conversation) -> bool:
+    trainable = [turn for turn in chat.turns if turn.is_reply and turn.weight]
+    return any(turn.is_marked for turn in trainable[:-1])
 
 
 def _min_trained_prompt(target_prompts: str) -> int | None:

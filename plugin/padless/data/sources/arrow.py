@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from padless.data.sources.arrow_values import Converter, column_converters
 from padless.data.sources.rows import MAX_ROW_BYTES, TOO_LARGE, Block, Fields, Row, attempt, parsed_block, within_limits
 from padless.util.errors import BadRow
-from padless.util.json_value import JsonValue
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 _ROWS_PER_BLOCK = 256
 _BLOCK_BYTES = 1 << 24
-_CHAT_COLUMNS = ("messages", "conversations", "contents", "tools", "toolConfig", "system", "prompt", "completion")
+_END_OF_STREAM = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")  # The second is that of Arrow before 0.15.
 
 
 def read_parquet(path: Path) -> Iterator[Block]:
@@ -45,8 +45,23 @@ def read_arrow(path: Path) -> Iterator[Block]:
             reader = pa.ipc.open_file(file)
             yield from _blocks(map(reader.get_batch, range(reader.num_record_batches)))
         else:
+            _check_stream_is_whole(file)
             file.seek(0)
             yield from _blocks(pa.ipc.open_stream(file))
+
+
+def _check_stream_is_whole(file: pa.MemoryMappedFile) -> None:
+    """Raise unless the stream ends with the file, in its marker. Arrow takes a cut between two batches for the end."""
+    file.seek(0)
+    end = 0
+    for _ in pa.ipc.MessageReader.open_stream(file):  # The file is mapped, so this does not read the batches' data.
+        end = file.tell()
+    rest = file.read_at(min(file.size() - end, 16), end)
+    if rest in _END_OF_STREAM:
+        return
+    if rest.startswith(_END_OF_STREAM):
+        raise pa.ArrowInvalid("more data follows the end of its stream, and would be lost")
+    raise pa.ArrowInvalid("its stream has no end marker, so it was cut off or its writer was not closed")
 
 
 @dataclass(frozen=True)
@@ -73,7 +88,7 @@ def _blocks(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Block]:
             if part.nbytes > MAX_ROW_BYTES:
                 yield parsed_block(part.nbytes, (first_row, BadRow(TOO_LARGE)))
             else:
-                yield Block(part.nbytes, partial(_parse_records, part.to_pylist(), first_row))
+                yield Block(part.nbytes, partial(_parse_records, part.to_pylist(), part.schema, first_row))
             first_row += part.num_rows
 
 
@@ -88,25 +103,14 @@ def _split_batch(batch: pa.RecordBatch | pa.Table) -> Iterator[pa.RecordBatch | 
                 yield part.slice(row, 1)
 
 
-def _parse_records(records: list[Fields], first_row: int) -> list[Row]:
-    return [(row, attempt(_parse_record, record)) for row, record in enumerate(records, first_row)]
+def _parse_records(records: list[Fields], schema: pa.Schema, first_row: int) -> Iterator[Row]:
+    converters = column_converters(schema)
+    for row, record in enumerate(records, first_row):
+        yield row, attempt(_parse_record, record, converters)
 
 
-def _parse_record(record: Fields) -> Fields:
+def _parse_record(record: Fields, converters: dict[str, Converter]) -> Fields:
     fields = dict(within_limits(record))
-    for column in _CHAT_COLUMNS:
-        if column in fields:
-            fields[column] = _without_nulls(fields[column])
+    for column, convert in converters.items():
+        fields[column] = convert(fields[column])
     return fields
-
-
-def _without_nulls(value: JsonValue) -> JsonValue:
-    """Remove the keys whose value is null, at any depth.
-
-    A column has one schema, so each tool call comes back with null for the arguments of all the others.
-    """
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value

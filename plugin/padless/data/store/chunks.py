@@ -22,6 +22,7 @@ from tqdm import tqdm
 from padless.data.examples.encoded import Encoded, RowLog, join
 from padless.data.examples.encoder import Encoder
 from padless.data.sources.rows import Block, Input
+from padless.util.corrections import recording_corrections
 from padless.util.disk import Stamp, atomic_write, check_unchanged
 from padless.util.errors import PadlessError
 
@@ -120,8 +121,14 @@ class Job:
     def _encode_batches(self, chunk: Chunk) -> Iterator[Encoded]:
         for file, block in chunk.blocks:
             rows = iter(block.rows())
-            while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-                yield self.encoder.encode_and_trace(batch, file, self.inputs[file].name)
+            while True:
+                with recording_corrections() as causes:  # A reader notes its own as it parses the rows.
+                    batch = list(itertools.islice(rows, _ROWS_AT_ONCE))
+                if not batch:
+                    break
+                encoded = self.encoder.encode_and_trace(batch, file, self.inputs[file].name)
+                encoded.row_log.counts.update(f"corrected:{cause}" for cause in causes)
+                yield encoded
 
     def _write(self, number: int, encoded: Encoded) -> None:
         row_log = json.dumps([encoded.row_log.counts, encoded.row_log.notes]).encode()

@@ -3,8 +3,27 @@
 import json
 import math
 import re
+from collections.abc import Collection
 
-from padless.data.examples.chats.providers import Part, first_given, read_part, read_tool
+from padless.data.examples.chats.message_keys import (
+    MASK_KEYS,
+    REASONING_KEYS,
+    WEIGHT_KEYS,
+    drop_ignored_extras,
+    extras_of,
+    without_ignored_keys,
+)
+from padless.data.examples.chats.providers import (
+    Part,
+    as_message,
+    first_given,
+    holds_media,
+    is_whole_part,
+    read_part,
+    read_tool,
+    without_nulls,
+)
+from padless.data.examples.chats.results import match_results
 from padless.data.examples.chats.turns import Conversation, Json, JsonObject, ToolCall, Tools, Turn
 from padless.data.sources.json_rows import parse_json
 from padless.data.sources.rows import Fields
@@ -18,26 +37,22 @@ SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "systemInstruction
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "model", "ai", "function_call", "tool_call", "reasoning"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython", "tool_response"), "tool"),
 }
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = (
-    *("weight", "loss_weight", "loss_scale", "train", "trainable", "training", "loss", "loss_mask", "step_loss_mask"),
-)
-_MASK_KEYS = ("masked", "mask")  # True means that the turn is not trained.
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_CALL_KEYS = {"function", "name", "id", "type", *_ARGUMENT_KEYS}
-_MESSAGE_KEYS = {"role", "from", "content", "value", "parts", "tool_calls", "function_call", "weight"}
-_REPLY_KEYS = {*_MESSAGE_KEYS, *_REASONING_KEYS, *_WEIGHT_KEYS, *_MASK_KEYS}
+_CALL_KEYS = {"function", "name", "id", "call_id", "type", *_ARGUMENT_KEYS}
+_MESSAGE_KEYS = {"role", "from", "content", "value", "parts", "tool_calls", "function_call"}
+_REPLY_KEYS = {*_MESSAGE_KEYS, *REASONING_KEYS, *WEIGHT_KEYS, *MASK_KEYS}
 _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 
 
-def read_conversation(messages: Json, fields: Fields, field: str) -> Conversation:
-    """Reads messages, with the tools and the system prompt that their row has. Errors name them by `field`."""
-    turns = []
-    for number, message in enumerate(read_message_list(messages, field), 1):
-        turns += _read_message(message, f"message {number} of `{field}`")
+def read_conversation(messages: Json, fields: Fields, field: str, ignored: Collection[str] = ()) -> Conversation:
+    """Reads messages, with the tools and the system prompt that their row has. Errors name them by `field`.
+
+    The keys of messages and calls that `ignored` names are left out.
+    """
+    turns = _read_turns(read_message_list(messages, field), field, ignored)
     if not any(turn.is_reply for turn in turns):
         raise BadRow(f"The field `{field}` has no assistant message, so there is nothing to train on. Add a reply.")
     if system := _read_system_prompt(fields):
@@ -45,7 +60,9 @@ def read_conversation(messages: Json, fields: Fields, field: str) -> Conversatio
             turns.insert(0, Turn("system", system))
         elif turns[0].text != system:
             raise BadRow(f"The row has one system prompt in `{field}`, and another beside it. Keep one.")
-    _add_call_ids(turns)
+    if ignored:
+        drop_ignored_extras(turns, ignored)
+    match_results(turns)
     variables = _decode(fields.get("chat_template_kwargs") or {}, "The field `chat_template_kwargs`")
     if not isinstance(variables, dict):
         raise BadRow("The field `chat_template_kwargs` must be an object.")
@@ -65,8 +82,7 @@ def is_reply(message: Json) -> bool:
     """Whether a message, as the row has it, is the assistant's."""
     if not isinstance(message, dict):
         return False
-    speaker = message.get("role", message.get("from", message.get("type")))
-    return _role_of(speaker) == "assistant"
+    return _role_of(_speaker_of(message)) == "assistant"
 
 
 def alpaca_messages(fields: Fields, request: str) -> list[JsonObject]:
@@ -123,19 +139,58 @@ def _read_system_prompt(fields: Fields) -> str:
     return "".join(part.value for part in parts)
 
 
-def _read_message(message: Json, where: str) -> list[Turn]:
+def _read_turns(messages: list[Json], field: str, ignored: Collection[str]) -> list[Turn]:
+    """Reads messages, and joins the pieces of a reply, which the Responses API and ms-swift list one by one."""
+    turns: list[Turn] = []
+    previous_speaker = ""
+    for number, given in enumerate(messages, 1):
+        where = f"message {number} of `{field}`"
+        if not isinstance(given, dict):
+            raise BadRow(f"The {where} must be an object with `role` and `content`.")
+        message = as_message(without_nulls(given))
+        if ignored:
+            message = without_ignored_keys(message, ignored)
+        speaker = _speaker_of(message)
+        new_turns = _read_message(message, where)
+        goes_on = speaker == "tool_call" or previous_speaker in ("reasoning", "tool_call")
+        if goes_on and turns and turns[-1].is_reply and new_turns[0].is_reply:
+            _join(turns[-1], new_turns[0], where)
+        else:
+            turns += new_turns
+        previous_speaker = speaker
+    return turns
+
+
+def _speaker_of(message: JsonObject) -> str:
+    return str(first_given(message, "role", "from", "type")).strip().lower()
+
+
+def _join(reply: Turn, piece: Turn, where: str) -> None:
+    """Adds a piece to the reply that it belongs to. A weight on any piece is that of the whole reply."""
+    stated_weights = {turn.weight for turn in (reply, piece) if turn.is_marked or turn.weight == 0}
+    if len(stated_weights) > 1:
+        raise BadRow(f"The {where} is one reply with the message before it, but has another weight. Give both one.")
+    reply.weight = min(stated_weights, default=1.0)
+    reply.is_marked |= piece.is_marked
+    if piece.reasoning:
+        reply.think_block = "" if reply.reasoning else piece.think_block
+    reply.reasoning = "\n\n".join(filter(None, (reply.reasoning, piece.reasoning)))
+    reply.text = "\n\n".join(filter(None, (reply.text, piece.text)))
+    reply.calls += piece.calls
+    reply.extras |= piece.extras
+
+
+def _read_message(message: JsonObject, where: str) -> list[Turn]:
     """Returns the turn of a message, or several turns where a user's message holds the results of tools."""
-    if not isinstance(message, dict):
-        raise BadRow(f"The {where} must be an object with `role` and `content`.")
-    if "type" in message and not message.keys() & {"role", "from"}:
-        message = _from_langchain(message)
-    speaker = message.get("role", message.get("from"))
+    speaker = first_given(message, "role", "from")
     role = _role_of(speaker)
     if role is None:
         raise BadRow(f"The `role` of {where} is {speaker!r}. {suggest(speaker, _ROLES)}")
     content = first_given(message, "content", "value", "parts")
+    if _speaker_of(message) == "reasoning":
+        return [_read_reasoning_item(message, content, where)]
     if role == "assistant":
-        return [_read_reply(message, content, where, is_call=speaker == "function_call")]
+        return [_read_reply(message, content, where, is_call=_speaker_of(message) in ("function_call", "tool_call"))]
     if content is None:
         raise BadRow(f"The {where} has no `content`. Give it text, or remove it.")
     if message.get("tool_calls") or message.get("function_call"):
@@ -147,25 +202,8 @@ def _read_message(message: Json, where: str) -> list[Turn]:
     texts = _values_of(parts, "text")
     if texts or not turns:
         turns.append(Turn(role, "".join(texts)))
-    turns[-1].extras.update(_extras_of(message, _MESSAGE_KEYS))
+    turns[-1].extras.update(extras_of(message, _MESSAGE_KEYS))
     return turns
-
-
-def _from_langchain(message: JsonObject) -> JsonObject:
-    body = message["data"] if isinstance(message.get("data"), dict) else message
-    filled = {key: value for key, value in body.items() if key != "type" and value not in ({}, [])}
-    return {"role": message["type"], **filled}
-
-
-def _extras_of(message: JsonObject, known_keys: set[str]) -> JsonObject:
-    extras = {}
-    for key, value in message.items():
-        if key in known_keys or value is None:
-            continue
-        # A flag that says what holds anyway, that this turn is not trained, is nothing to report.
-        if value or key not in _WEIGHT_KEYS:
-            extras[key] = value
-    return extras
 
 
 def _read_parts(content: Json, where: str) -> list[Part]:
@@ -181,17 +219,17 @@ def _read_parts(content: Json, where: str) -> list[Part]:
 
 def _read_result_parts(content: Json, where: str) -> list[Part]:
     """Reads what a tool returned, which may be any JSON."""
-    if isinstance(content, str) or _is_list_of_parts(content):
-        return _read_parts(content, where)
+    if isinstance(content, str):
+        return [Part("text", content)]
+    if holds_media(content):
+        note_correction("a part of a message that is not text is refused")
+        raise BadRow(f"The result in {where} must be text or JSON. Remove images, audio and the like.")
+    if isinstance(content, list) and content:
+        if all(map(is_whole_part, content)):
+            return _read_parts(content, where)
+        if all(map(read_part, content)):
+            note_correction("a tool's result that is a list of records keeps all their fields")
     return [Part("text", json.dumps(content, ensure_ascii=False, default=str))]
-
-
-def _is_list_of_parts(content: Json) -> bool:
-    if not isinstance(content, list) or not content:
-        return False
-    types = [str(given.get("type")) for given in content if isinstance(given, dict)]
-    has_media = any(name.startswith(("image", "audio")) for name in types)
-    return has_media or all(read_part(given) for given in content)
 
 
 def _read_result(result: Part, where: str) -> Turn:
@@ -203,6 +241,14 @@ def _read_result(result: Part, where: str) -> Turn:
     return turn
 
 
+def _read_reasoning_item(message: JsonObject, content: Json, where: str) -> Turn:
+    parts = _read_parts(content or "", where)
+    if any(part.kind in ("call", "result") for part in parts):
+        raise BadRow(f"The {where} is reasoning, and must hold text alone.")
+    reasoning = "\n\n".join(part.value for part in parts)
+    return _read_reply({**message, "reasoning_content": reasoning}, "", where, is_call=False)
+
+
 def _read_reply(message: JsonObject, content: Json, where: str, *, is_call: bool) -> Turn:
     """Reads an assistant's message. With `is_call`, its role says that its whole content is a tool call."""
     if is_call and not isinstance(content, str):
@@ -211,7 +257,10 @@ def _read_reply(message: JsonObject, content: Json, where: str, *, is_call: bool
         parts = _read_parts("" if content is None else content, where)
     if any(part.kind == "result" for part in parts):
         raise BadRow(f"The {where} holds a tool's result. Move that to a message of its own.")
-    turn = Turn("assistant", "".join(_values_of(parts, "text")), extras=_extras_of(message, _REPLY_KEYS))
+    turn = Turn("assistant", "".join(_values_of(parts, "text")), extras=extras_of(message, _REPLY_KEYS))
+    if not turn.text and isinstance(turn.extras.get("refusal"), str) and turn.extras["refusal"]:
+        note_correction("a reply's `refusal` is its text")
+        turn.text = content = turn.extras.pop("refusal")
     _set_reasoning(turn, message, parts, where)
     calls_in_content = _values_of(parts, "call")
     if is_call and turn.text:
@@ -221,14 +270,14 @@ def _read_reply(message: JsonObject, content: Json, where: str, *, is_call: bool
     if content is None and not (turn.calls or turn.reasoning):
         raise BadRow(f"The {where} has no `content` and calls no tool. Give it text, or remove it.")
     turn.weight = _read_reply_weight(message, where)
-    turn.is_marked = turn.weight > 0 and first_given(message, *_WEIGHT_KEYS, *_MASK_KEYS) is not None
+    turn.is_marked = turn.weight > 0 and first_given(message, *WEIGHT_KEYS, *MASK_KEYS) is not None
     return turn
 
 
 def _set_reasoning(turn: Turn, message: JsonObject, parts: list[Part], where: str) -> None:
     """Gathers a reply's reasoning from its parts, its keys, and a think block, which is taken out of its text."""
     thoughts = _values_of(parts, "reasoning")
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if not message.get(key):
             continue
         if not isinstance(message[key], str):
@@ -246,7 +295,7 @@ def _set_reasoning(turn: Turn, message: JsonObject, parts: list[Part], where: st
 
 def _read_reply_weight(message: JsonObject, where: str) -> float:
     weight = 1.0
-    for key in _WEIGHT_KEYS:
+    for key in WEIGHT_KEYS:
         if message.get(key) is not None:
             weight *= read_weight(message[key], f"The `{key}` of {where}")
     if message.get("loss_scale") is not None and read_weight(message["loss_scale"], where) != 1:
@@ -260,7 +309,7 @@ def _read_reply_weight(message: JsonObject, where: str) -> float:
                 f"The `mask` of {where} is {message['mask']!r}, which could mean either. Write true for a reply that "
                 "is not trained and false for one that is, or set `ignore_fields: [mask]`."
             )
-    for key in _MASK_KEYS:
+    for key in MASK_KEYS:
         if message.get(key) is not None and read_weight(message[key], f"The `{key}` of {where}"):
             return 0.0
     return weight
@@ -297,21 +346,7 @@ def _read_call(call: Json, where: str) -> ToolCall:
     arguments = _decode(next(filter(None, candidates), {}), f"`arguments` in {where}")
     if not isinstance(arguments, dict):
         raise BadRow(f"The `arguments` of a tool call in {where} must be a JSON object.")
-    return ToolCall(function["name"], arguments, call.get("id") or None, extras)
-
-
-def _add_call_ids(turns: list[Turn]) -> None:
-    """Gives ids to the calls that have none, and to their results. Mistral's template needs nine characters."""
-    unanswered_ids: list[str | None] = []
-    calls_so_far = 0
-    for turn in turns:
-        if turn.role == "tool" and unanswered_ids:
-            turn.extras.setdefault("tool_call_id", unanswered_ids.pop(0))
-        elif turn.is_reply:
-            numbered = enumerate(turn.calls, calls_so_far + 1)
-            turn.calls = [call._replace(id=call.id or f"call{number:05d}") for number, call in numbered]
-            unanswered_ids = [call.id for call in turn.calls]
-            calls_so_far += len(turn.calls)
+    return ToolCall(function["name"], arguments, call.get("id") or call.get("call_id") or None, extras)
 
 
 def _read_tools(fields: Fields) -> Tools:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from padless.data.examples.chats import probes
 from padless.data.examples.chats.dialect import Dialect
 from padless.data.examples.chats.markers import REPLIES_UNCLEAR, Markers
+from padless.data.examples.chats.message_keys import check_unread_key
 from padless.data.examples.chats.parts import OptionalParts, no_place_for
 from padless.data.examples.chats.probes import (
     CALL,
@@ -282,14 +283,18 @@ class ChatWriter:
         return all(whole.startswith(reply.with_context) for reply in replies)
 
     def _count_unread_keys(self, turns: list[Turn], counts: Counter[str]) -> None:
-        for turn in turns:
+        """Counts the metadata that nothing reads, and refuses any other key that nothing reads."""
+        for number, turn in enumerate(turns, 1):
             for key in turn.extras:
                 is_standard = turn.role == "tool" and key in _STANDARD_RESULT_KEYS
                 if not is_standard and not self._dialect.reads_key(turn, key):
+                    check_unread_key(turn, key, turn.extras[key], f"message {number} ({turn.role})")
                     counts[f"unread:{key}"] += 1
             for call in turn.calls:
-                for key in call.extras or ():
-                    counts[f"unread:{key}"] += not self._dialect.reads_call_key(key)
+                for key, value in (call.extras or {}).items():
+                    if not self._dialect.reads_call_key(key):
+                        check_unread_key(turn, key, value, f"a call in message {number}")
+                        counts[f"unread:{key}"] += 1
 
 
 def _probe_tools(has_tools: bool) -> Tools:
