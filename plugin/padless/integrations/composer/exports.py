@@ -10,7 +10,7 @@ from composer.core import Event, State
 
 from padless.batching.metadata import METADATA
 from padless.batching.rank_batches import RankBatches
-from padless.config.dataset import FinetuningConfig
+from padless.config.dataset import FinetuningConfig, TextConfig
 from padless.data.examples.chats.probes import CALL, REPLY, USER, probe_chat
 from padless.data.examples.chats.turns import Conversation
 from padless.data.examples.sequences import SequenceBuilder
@@ -112,7 +112,7 @@ class Export:
         tokenizer = self._batches.tokenizer
         stops = {tokenizer.eos_token_id}
         for source in self._batches.config.sources:
-            if not isinstance(source.dataset, FinetuningConfig):
+            if isinstance(source.dataset, TextConfig):
                 stops.add(source.dataset.eos_token_id)
         for builder in self._chat_builders():
             # The last piece of a marker that is spelt in ordinary tokens would stop generation in ordinary text.
