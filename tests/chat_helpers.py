@@ -58,7 +58,11 @@ def encoder_for(template, **keys):
 
 def read(template, row, **keys):
     """Each sequence's text with the text of its runs of trained tokens; and the ledger."""
-    encoded, decode = encoder_for(template, **keys).encode([(1, row)], 0, "a.jsonl"), tokenizer_for(template).decode
+    return read_with(encoder_for(template, **keys), row)
+
+
+def read_with(encoder, row):
+    encoded, decode = encoder.encode([(1, row)], 0, "a.jsonl"), encoder.tokenizer.original.decode
     found = []
     for path in (path for each in encoded.sequences() for path in each.sequences()):
         runs = itertools.groupby(zip(path.tokens.tolist(), path.mask, strict=True), lambda pair: pair[1])

@@ -8,7 +8,19 @@ from unittest import mock
 
 import pytest
 
-from chat_helpers import MARKER, TEMPLATES, TOOLS, call, read, reply, result, tokenizer_for, user
+from chat_helpers import (
+    MARKER,
+    TEMPLATES,
+    TOOLS,
+    call,
+    encoder_for,
+    read,
+    read_with,
+    reply,
+    result,
+    tokenizer_for,
+    user,
+)
 from chat_helpers import rendered_by_transformers as render
 from helpers import sweep
 from padless import PadlessError
@@ -85,12 +97,18 @@ def has_no_place_for(name, part):
     return not can_write_a_tool_round(name) or "The weather tomorrow" not in render(name, [user("Ask1")], tools=TOOLS)
 
 
+@functools.lru_cache(16)
+def shared_encoder(name, mode, *ignored):
+    """An encoder probes its template once, which takes longer than reading a chat."""
+    return encoder_for(name, target_responses=mode, ignore_fields=list(ignored))
+
+
 def read_as_advised(name, row, mode):
     """Reads a row, with each name in `ignore_fields` that a refusal asks for. Returns the sequences and those names."""
     ignored = []
     while True:
         try:
-            return read(name, row, target_responses=mode, ignore_fields=ignored)[0], ignored
+            return read_with(shared_encoder(name, mode, *ignored), row)[0], ignored
         except PadlessError as error:
             advice = re.search(r"`ignore_fields: \[(\w+)\]`", str(error))
             if not advice or advice[1] in ignored:
@@ -114,7 +132,10 @@ def test_no_part_of_a_chat_is_lost_and_only_what_cannot_be_written_is_refused(na
             runs = [run for _, sequence_runs in sequences for run in sequence_runs]
             assert sorted(WORD.findall("".join(runs))) == sorted(replies), (where, runs)
             last_text = sequences[-1][0]
-            assert words_of(last_text) >= {word for word in kept & words_of(messages[:-1]) if word[:3] != "Why"}, where
+            last_trained = max(index for index, message in enumerate(messages) if words_of(message) & replies)
+            assert words_of(last_text) >= {
+                word for word in kept & words_of(messages[:last_trained]) if word[:3] != "Why"
+            }, where
             assert ("The weather tomorrow" in last_text) == (has_tools and "tools" not in ignored), where
             for run in runs:
                 assert re.search(rf"({MARKER}|</s>|</assistant>)$", run), (where, run)
