@@ -172,6 +172,8 @@ def test_every_reply_of_a_completion_is_trained():
 def test_a_logged_request_is_a_chat():
     row = {"instructions": "Be exact.", "input": HISTORY[1:], "output": [reply("Lima.")]}
     assert read_text(row) == read_text({"prompt": HISTORY, "completion": [reply("Lima.")]})
+    pair = {"instructions": "Be exact.", "input": HISTORY[1:], "chosen": "Lima.", "rejected": "Quito."}
+    assert read_pair(pair) == read_pair(CHAT_PAIR)
 
 
 def test_a_chat_with_an_empty_reply_is_dropped_and_counted():

@@ -90,7 +90,7 @@ class SchemaReader:
     def read_with_response(self, fields: Fields, response: str) -> Content:
         """Returns what a row would say if this were its response. It takes the place of a chat's last reply."""
         kept = self.rules.without_ignored(fields)
-        prompt = self.read_prompt(kept) or _prompt_of_log(kept)
+        prompt = self.read_prompt(kept)
         if prompt is None:
             raise _unknown_schema(kept)
         content: Content
@@ -135,11 +135,12 @@ class SchemaReader:
             return self._read_alpaca_prompt(fields)
         if fields.get("query") is not None and any(name in fields for name in ("response", "history")):  # ms-swift's.
             return Prompt(_after_history(fields, text_of(fields, "query")), "query", ("history",))
-        return None
+        return _prompt_of_log(fields)
 
     def read_chat(self, messages: Messages, fields: Fields, name: str) -> Conversation:
         """Reads messages as a chat, with the system prompt and the tools that the row has beside them."""
-        if fields.get("instructions") and _is_log(fields) and not any(map(fields.get, SYSTEM_FIELDS)):
+        has_instructions = fields.get("instructions") and _is_log(fields) and not self.prompt_template
+        if has_instructions and not any(map(fields.get, SYSTEM_FIELDS)):
             fields = copy.copy(fields)
             fields["system"] = fields["instructions"]
         return read_conversation(messages, fields, name, self._config.ignore_fields)
@@ -170,7 +171,7 @@ class SchemaReader:
                 if not has_mask(fields) and _are_labels_the_response(fields):
                     return self._read_token_turns([fields]), ()
                 return self._read_labelled_tokens(fields), ()
-        prompt = self.read_prompt(fields) or _prompt_of_log(fields)
+        prompt = self.read_prompt(fields)
         if prompt is None:
             for name in ("prompt", "instruction"):
                 if name in fields:
@@ -312,7 +313,8 @@ def _prompt_of_log(fields: Fields) -> Prompt | None:
     """Returns the `input` of such a request. Two plain texts, with no `instructions`, could be any layout."""
     if not _is_log(fields):
         return None
-    if messages := messages_in(fields["input"], "input"):
+    messages = messages_in(fields["input"], "input")
+    if messages and any(map(role_of, messages)):
         return Prompt(messages, "input")
     if fields.get("instructions") or messages_in(fields.get("output"), "output"):
         return Prompt(as_messages(text_of(fields, "input"), "user"), "input")
