@@ -10,6 +10,7 @@ from padless.data.examples.kinds import encoder_for
 from padless.data.examples.tokenizer import Tokenizer
 from padless.data.lazy import LazyDataset
 from padless.data.prepared import PreparedDataset
+from padless.data.separators import check_separators
 from padless.data.sources.line_index import LineIndex
 from padless.data.sources.locate import locate
 from padless.data.sources.streams import StreamRows
@@ -76,6 +77,8 @@ def _open_datasets(config: LoaderConfig, tokenizer: Tokenizer) -> list[Dataset]:
     encoders = [encoder_for(source.dataset, tokenizer) for source in config.sources]
     inputs = [locate(source.dataset.location) for source in config.sources]
     warn_of_unread_keys([(source.dataset, files) for source, files in zip(config.sources, inputs, strict=True)])
+    for source, files in zip(config.sources, inputs, strict=True):
+        check_separators(source.dataset, tokenizer, files)
     if config.dataset.lazy:
         return [LazyDataset(LineIndex(inputs[0], config.dataset.cache), encoders[0])]
     if config.dataset.group_by_prefix and any(isinstance(files[0], TokenArray) for files in inputs):
@@ -97,6 +100,7 @@ def _open_streams(
     from padless.order.streams import PackedStreamOrder, StreamOrder  # Streaming is optional, and slow to import.
 
     warn_of_unread_keys([(keys, rows.inputs)])
+    check_separators(keys, tokenizer, rows.inputs)
     dataset = Streams(keys, rows, encoder_for(keys, tokenizer), may_download=may_download)
     if not keys.packing:
         return dataset, StreamOrder(config, rows.rows_per_shard, batch_size)

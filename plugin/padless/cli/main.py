@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     query = find.add_mutually_exclusive_group(required=True)
     query.add_argument("--row", type=_positive, help="from 1; in a file of lines, the line")
     query.add_argument("--text", help="words that the model is fed, exactly")
-    query.add_argument("--document", metavar="ID", help="an id in the sidecar of a token array")
+    query.add_argument("--document", metavar="ID", help="a row's `id`, or an id in a token array's sidecar")
     losses = command("losses", "List the rows whose loss was furthest above their step's.", has_loader=False)
     losses.add_argument("--source", metavar="NAME", help="only this source")
     losses.add_argument(

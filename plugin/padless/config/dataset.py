@@ -15,8 +15,14 @@ from padless.config.options import Location, ReadOptions
 from padless.config.times import Time, parse_time
 from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import warn_once
+from padless.util.templates import Template
 
 D = TypeVar("D", bound="DatasetConfig")
+
+_LAYOUT_COLUMNS = (
+    *("prompt", "response", "completion", "instruction", "output", "query"),
+    *("messages", "conversations", "contents", "chosen", "rejected"),
+)
 
 
 class LocationKeys(Keys):
@@ -140,6 +146,7 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     holdout: float | None = Field(None, gt=0, lt=1)
     holdout_by: Annotated[list[str], Field(min_length=1)] | Literal["all"] | None = None
     _takes_held_out: bool = PrivateAttr(False)
+    _is_for_evaluation: bool = PrivateAttr(False)
 
     @property
     def takes_held_out(self) -> bool:
@@ -150,6 +157,7 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
         """Return a copy that takes the rows that `holdout` sets aside, and no others."""
         config = self.model_copy()
         config._takes_held_out = self.holdout is not None
+        config._is_for_evaluation = True
         return config
 
     @property
@@ -180,6 +188,8 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
             text_field=getattr(self, "text_field", "text"),
             is_one_document=getattr(self, "document", None) == "file",
             skips_bad_rows=self.on_bad_row == "skip",
+            known_columns=self._known_columns(),
+            may_read_any_column=bool(self.preprocessing_fn),
         )
         return Location(
             cache=self.cache,
@@ -188,10 +198,21 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
             hf_kwargs=self.hf_kwargs,
             safe_load=self.safe_load,
             split=self.split,
+            avoids_train_split=self._is_for_evaluation and not (self.split or self.holdout),
             format=self.format,
             dtype=getattr(self, "dtype", None),
             reading=reading,
         )
+
+    def _known_columns(self) -> tuple[str, ...]:
+        """Return the names of the columns that a layout or a template may read."""
+        if isinstance(self, TextConfig):
+            return (self.text_field,)
+        columns = list(_LAYOUT_COLUMNS)
+        for key in ("prompt_template", "response_template", "chosen_template", "rejected_template"):
+            if template := getattr(self, key, None):
+                columns += Template(template, key).fields
+        return tuple(columns)
 
     def token_options(self) -> YamlMapping:
         """Return the options that can change the tokens.

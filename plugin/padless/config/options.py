@@ -15,6 +15,8 @@ class ReadOptions:
     text_field: str = "text"
     is_one_document: bool = False  # Plain text otherwise has a document on each line.
     skips_bad_rows: bool = False
+    known_columns: tuple[str, ...] = ()  # A line that names these is a table's header.
+    may_read_any_column: bool = False  # As a `preprocessing_fn` may.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class Location:
     hf_kwargs: YamlMapping = field(default_factory=dict)
     safe_load: bool = False
     split: str | None = None
+    avoids_train_split: bool = False  # As an evaluation does that has neither `split` nor `holdout`.
     format: str | None = None
     dtype: str | None = None
     reading: ReadOptions = field(default_factory=ReadOptions)

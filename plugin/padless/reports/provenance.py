@@ -12,12 +12,13 @@ import numpy as np
 from padless.batching.timeline import Position
 from padless.data.concat import ConcatDataset
 from padless.data.examples.tokenizer import Tokenizer
+from padless.data.sources.rows import Input
 from padless.data.sources.token_arrays import TokenArray
 from padless.order.order import Picks
 from padless.reports.items import Item, read_items, scan_rows
 from padless.reports.printing import Report
 from padless.reports.run import Run
-from padless.util.errors import PadlessError, suggest, warn_once
+from padless.util.errors import BadRow, PadlessError, suggest, warn_once
 from padless.util.ranges import find_in_runs
 
 _DECODING_CONTEXT = 8
@@ -77,19 +78,44 @@ def find_row(run: Run, file_name: str | None, row: int) -> list[Report]:
 
 
 def find_document(run: Run, document_id: str) -> list[Report]:
-    """List the steps that hold a document, by its id in the sidecar of a token array."""
-    rows = []
-    for source, store in enumerate(run.dataset.known_stores() or ()):
-        for file, array in enumerate(store.inputs):
-            if not isinstance(array, TokenArray):
-                continue
-            for start, end, name in array.document_ids():
-                if name == document_id:
-                    examples = store.numbers_of(file, 1, 1 << 62)
-                    records = store.records[examples.start : examples.stop]
-                    first, last = (bisect.bisect_left(records["offset"], offset) for offset in (start, end))
-                    rows += [_Row(source, file, row) for row in set(records["row"][first:last].tolist())]
+    """List the steps that hold a document, by the field `id` of its row, or its id in the sidecar of a token array."""
+    rows, has_ids = [], False
+    for source, inputs in enumerate(run.dataset.inputs):
+        for file, given in enumerate(inputs):
+            if isinstance(given, TokenArray):
+                for start, end, name in given.document_ids():
+                    has_ids = True
+                    if name == document_id:
+                        rows += _rows_in_span(run.dataset, source, file, start, end)
+            else:
+                for number, name in _row_ids(given):
+                    has_ids = True
+                    if name == document_id:
+                        rows.append(_Row(source, file, number))
+    if not has_ids:
+        raise PadlessError(
+            "This data has no ids: no row has the field `id`, and no token array has a sidecar. Use --row or --text."
+        )
+    if not rows:
+        warn_once(f"No document has the id {document_id}.")
     return _find(run, rows)
+
+
+def _row_ids(given: Input) -> Iterator[tuple[int, str]]:
+    """Yield the number and the `id` of each row that has one."""
+    for block in given.blocks():
+        for number, fields in block.rows():
+            if not isinstance(fields, BadRow) and fields.get("id") is not None:
+                yield number, str(fields["id"])
+
+
+def _rows_in_span(dataset: ConcatDataset, source: int, file: int, start: int, end: int) -> list[_Row]:
+    """Return the rows of a token array that begin between two offsets."""
+    store = dataset.stores()[source]
+    examples = store.numbers_of(file, 1, 1 << 62)
+    records = store.records[examples.start : examples.stop]
+    first, last = (bisect.bisect_left(records["offset"], offset) for offset in (start, end))
+    return [_Row(source, file, row) for row in set(records["row"][first:last].tolist())]
 
 
 def find_text(run: Run, text: str, file_name: str | None = None) -> list[Report]:

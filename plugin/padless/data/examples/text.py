@@ -12,6 +12,7 @@ from padless.data.examples.special_tokens import SpecialTokens
 from padless.data.examples.tokenizer import Tokenizer, check_text
 from padless.data.sources.rows import Block, Fields, Input, Row
 from padless.data.sources.token_arrays import Boundary, DocumentBounds, TokenArray
+from padless.util.corrections import note_correction
 from padless.util.errors import PadlessError
 from padless.util.ranges import bounds_of, expand
 from padless.util.templates import text_of
@@ -75,6 +76,8 @@ class TextEncoder(Encoder):
         if rows:
             first_row, first_fields = rows[0]
             if isinstance(first_fields, DocumentBounds):
+                if first_fields.is_cut_by_list:
+                    note_correction("documents end where the array's sidecar or index says")
                 return self._encode_in_place(first_fields["bounds"], first_row, file, name)
         return self._encode_rows(rows, file, name)
 

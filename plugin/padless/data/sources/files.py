@@ -1,11 +1,13 @@
 """Opens a data file with the reader for its format. A new format is added to `FORMATS` and to `DataFile`."""
 
+import bz2
 import io
+import lzma
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import IO, NamedTuple, TextIO
 
 import pyarrow as pa
 
@@ -17,7 +19,7 @@ from padless.data.sources.rows import Block, wrong_encoding
 from padless.data.sources.tables import read_table
 from padless.util.errors import PadlessError
 
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 
 
 class Format(NamedTuple):
@@ -97,14 +99,31 @@ class DataFile:
             if reader.read_binary:
                 yield from reader.read_binary(self.path)
             elif reader.read_text:
-                stream = pa.input_stream(str(self.path), compression=self.compression)
-                with _NamedText(stream, codec_for(self.options.encoding), "surrogateescape") as file:
+                self._check_not_empty()
+                with _NamedText(self._open(), codec_for(self.options.encoding), "surrogateescape") as file:
                     file.name = self.name
                     yield from reader.read_text(file, self.options)
         except UnicodeError:
             raise PadlessError(f"{self.name}: {wrong_encoding(self.options.encoding)}") from None
-        except (OSError, pa.ArrowException) as error:
+        except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
             raise PadlessError(
                 f"Cannot read {self.name} as {self.compression or self.format}: {error}. Check that the file is "
                 "whole, and that its extension or `format` is right."
             ) from error
+
+    def _open(self) -> IO[bytes]:
+        if self.compression == "bz2":
+            return bz2.open(self.path)
+        if self.compression == "xz":
+            return lzma.open(self.path)
+        return pa.input_stream(str(self.path), compression=self.compression)
+
+    def _check_not_empty(self) -> None:
+        """Refuse a compressed file that holds nothing, which is what a failed download or job leaves."""
+        if not self.compression:
+            return
+        if self.path.stat().st_size:
+            with self._open() as stream:
+                if stream.read(1):
+                    return
+        raise PadlessError(f"{self.name} is empty, so it has no rows. Restore it, or leave it out of `path`.")

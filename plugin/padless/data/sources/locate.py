@@ -1,5 +1,6 @@
 """Finds the inputs that `path` or `hf_name` names."""
 
+import contextlib
 import dataclasses
 import glob
 import json
@@ -12,14 +13,23 @@ from urllib.parse import urlsplit
 
 from padless.config.options import Location
 from padless.data.sources.arrow import LoadedDataset
+from padless.data.sources.document_lists import megatron_index_of
 from padless.data.sources.downloads import download, download_split
 from padless.data.sources.files import FORMATS, DataFile, format_of
+from padless.data.sources.folders import (
+    SPLIT_WORDS,
+    all_data_files,
+    data_among_matches,
+    default_split,
+    files_of_split,
+    files_without_split,
+)
 from padless.data.sources.mds import MdsFolder, is_mds_folder
 from padless.data.sources.rows import Input
 from padless.data.sources.slices import parse_split, take_slice
-from padless.data.sources.token_arrays import TokenArray, sidecar_of
+from padless.data.sources.token_arrays import TokenArray
 from padless.data.sources.versions import is_address
-from padless.util.errors import PadlessError, counted, suggest, warn_once
+from padless.util.errors import PadlessError, suggest
 from padless.util.json_value import JsonValue
 
 # As `hf_name`, these name a file format, and not a data set.
@@ -27,8 +37,6 @@ FILE_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
 
 # Arguments of `load_dataset` that do not change the rows of local files.
 _HARMLESS_KWARGS = {"cache_dir", "keep_in_memory", "num_proc", "token", "trust_remote_code", "download_mode"}
-_SPLIT_SYNONYMS = (("validation", "valid", "val", "dev"), ("test", "testing", "eval", "evaluation"))
-_NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e)(\.md|\.txt)?$", re.IGNORECASE)
 
 _Entry = TypeVar("_Entry")
 
@@ -81,7 +89,7 @@ def _holds_split(inputs: Sequence[Input], paths: Sequence[str], split: str) -> b
 def _is_named_for_split(file: str, split: str) -> bool:
     """Return whether the split, or a synonym of it, is a word in the file's name or is the name of its folder."""
     words: tuple[str, ...] = (split,)
-    for synonyms in _SPLIT_SYNONYMS:
+    for synonyms in SPLIT_WORDS.values():
         if split in synonyms:
             words = synonyms
     any_word = "|".join(map(re.escape, words))
@@ -111,7 +119,9 @@ def _from_path(name: str, location: Location) -> list[Input]:
         return _from_folder(path, location)
     if path.exists():
         return [_from_file(str(path), path, location)]
-    matches = _glob(str(path))
+    if megatron_index_of(Path(f"{path}.bin")):  # Megatron names both of its files by their prefix.
+        return _from_path(f"{path}.bin", location)
+    matches = data_among_matches(_glob(str(path)), str(path), location)
     if not matches:
         raise PadlessError(f"No file matches {name} (looking from {Path.cwd()}). Check the path.")
     return _from_paths([str(match) for match in matches], location)
@@ -122,13 +132,13 @@ def _glob(pattern: str) -> list[Path]:
     matches = glob.glob(pattern.replace("[", "[[]"), recursive=True) or glob.glob(pattern, recursive=True)
     if "**" in pattern:  # It matches both a folder and the files in it.
         matches = [match for match in matches if os.path.isfile(match)]
-    return _without_sidecars([Path(match) for match in sorted(matches)])
+    return [Path(match) for match in sorted(matches)]
 
 
 def _from_file(name: str, path: Path, location: Location) -> Input:
     builder_format = "jsonl" if location.hf_name == "json" else location.hf_name
     file_format = location.format or format_of(path) or builder_format
-    if file_format is None and location.dtype:
+    if file_format is None and (location.dtype or megatron_index_of(path)):
         file_format = "tokens"
     if file_format == "tokens":
         return TokenArray(name, path, location.dtype)
@@ -141,23 +151,30 @@ def _from_file(name: str, path: Path, location: Location) -> Input:
 
 def _from_folder(folder: Path, location: Location) -> list[Input]:
     """Find the inputs in a folder of MDS shards, one that `datasets` has saved, or one of data files."""
+    split = None if location.avoids_train_split else location.split
     if (folder / "dataset_dict.json").exists():
         splits = _read_manifest(folder / "dataset_dict.json", lambda manifest: list(manifest["splits"]))
-        if location.split not in splits:
-            raise PadlessError(f"Set `split` to one of the splits in {folder}. {suggest(location.split, splits)}")
-    if location.split and (folder / location.split).is_dir():
-        folder = folder / location.split
-        location = dataclasses.replace(location, split=None)
+        split = split or default_split(folder, splits, location)
+        if split not in splits:
+            raise PadlessError(f"Set `split` to one of the splits in {folder}. {suggest(split, splits)}")
+    elif not split and not is_mds_folder(folder) and is_mds_folder(folder / "train"):
+        splits = sorted(child.name for child in folder.iterdir() if is_mds_folder(child))
+        split = default_split(folder, splits, location)
+    is_folder_of_split = False
+    if split and (folder / split).is_dir():
+        folder, is_folder_of_split = folder / split, True
     if is_mds_folder(folder):
         return [MdsFolder(None, str(folder), location.cache, is_hashed=True)]
     if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
         files = _read_manifest(
             folder / "state.json", lambda state: [folder / entry["filename"] for entry in state["_data_files"]]
         )
-    elif location.split:
-        files = _files_of_split(folder, location.split)
+    elif is_folder_of_split:
+        files = all_data_files(folder, location)
+    elif split:
+        files = files_of_split(folder, split, location)
     else:
-        files = _data_files_in(folder, location)
+        files = files_without_split(folder, location)
     if not files:
         raise PadlessError(f"{folder} holds no data file. Set `format`, or use one of {', '.join(FORMATS)}.")
     return [_from_file(str(file), file, location) for file in files]
@@ -171,62 +188,48 @@ def _read_manifest(manifest: Path, read: Callable[[JsonValue], list[_Entry]]) ->
         raise PadlessError(f"{manifest} is damaged: {error!r}. Save the data set again.") from None
 
 
-def _data_files_in(folder: Path, location: Location) -> list[Path]:
-    """Return the data files under a folder, at any depth, and warn of the other files."""
-    files = []
-    for root, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        files += [Path(root, name) for name in names if not name.startswith(".")]
-    files = _without_sidecars(sorted(files))
-    data_files = [file for file in files if _is_data(file, location.format)]
-    if left_out := sorted(set(files) - set(data_files)):
-        warn_once(f"Not read as data: {counted(len(left_out), 'file')} in {folder}, such as {left_out[0].name}.")
-    return data_files
-
-
-def _is_data(file: Path, given_format: str | None = None) -> bool:
-    has_format = bool(given_format or format_of(file))
-    return has_format and not _NOT_DATA.match(file.name)
-
-
-def _without_sidecars(files: list[Path]) -> list[Path]:
-    sidecars = {sidecar_of(file) for file in files if file.suffix.lower() in (".npy", ".bin")}
-    return [file for file in files if file not in sidecars]
-
-
-def _files_of_split(folder: Path, split: str) -> list[Path]:
-    """Return the files that `load_dataset` would take for this split."""
-    from datasets.data_files import DataFilesList, get_data_patterns
-
-    base = str(folder.resolve())
-    try:
-        patterns = get_data_patterns(base)
-    except FileNotFoundError:
-        return []
-    if split not in patterns:
-        raise PadlessError(f"{folder} has no split `{split}`. {suggest(split, map(str, patterns))}")
-    files = [folder / os.path.relpath(file, base) for file in DataFilesList.from_patterns(patterns[split], base)]
-    return [file for file in files if _is_data(file)]
-
-
 def _from_hf_name(name: str, location: Location) -> list[Input]:
     """Find the inputs that `load_dataset` would read.
 
     Where they can, local files go to padless's readers, which keep line numbers and infer no types.
     """
     split = location.split or "train"
-    location = dataclasses.replace(location, split=split)
-    if name in FILE_BUILDERS or _is_plain_local_path(name):
-        is_plain_split = re.fullmatch(r"[\w.-]+", split) is not None
-        has_plain_kwargs = location.hf_kwargs.keys() <= {*_HARMLESS_KWARGS, "data_files", "data_dir"}
-        if is_plain_split and has_plain_kwargs:
-            paths = _paths_in_hf_kwargs(name, split, location.hf_kwargs)
-            if paths is not None:
-                return _from_paths(paths, location)
-        warn_once(
-            f"With this `split` or `hf_kwargs`, `datasets` reads {name} and infers types. `path` keeps cells text."
-        )
-    return [_load_dataset(name, split, location)]
+    if name not in FILE_BUILDERS and not _is_plain_local_path(name):
+        return [_load_dataset(name, split, location)]
+    split_name, bounds = split, None
+    if name not in ("text", "parquet", "arrow"):  # `datasets` infers no types in these, and counts blank lines.
+        with contextlib.suppress(PadlessError):  # It also takes more forms, such as a sum of slices.
+            split_name, bounds = parse_split(split)
+    is_plain_split = re.fullmatch(r"[\w.-]+", split_name) is not None
+    has_plain_kwargs = location.hf_kwargs.keys() <= {*_HARMLESS_KWARGS, "data_files", "data_dir"}
+    if is_plain_split and has_plain_kwargs:
+        paths = _paths_in_hf_kwargs(name, split_name, location.hf_kwargs)
+        if paths is not None:
+            inputs = _from_paths(paths, dataclasses.replace(location, split=split_name))
+            return inputs if bounds is None else take_slice(inputs, bounds, split, location.cache)
+    return [_load_without_inferred_types(name, split, location)]
+
+
+def _load_without_inferred_types(name: str, split: str, location: Location) -> LoadedDataset:
+    """Load files with `datasets`, which would turn a cell `007` into 7, and a JSON string `2020-01-01` into a time."""
+    import datasets
+
+    loaded = _load_dataset(name, split, location)
+    features, builder = loaded.dataset.features, loaded.dataset.info.builder_name
+    if "features" in location.hf_kwargs:
+        return loaded
+    if builder == "csv":
+        as_text = datasets.Features({column: datasets.Value("string") for column in features})
+        kwargs = {"keep_default_na": False, **location.hf_kwargs, "features": as_text}
+        return _load_dataset(name, split, dataclasses.replace(location, hf_kwargs=kwargs))
+    if builder == "json":
+        for column in location.reading.known_columns:
+            if getattr(features.get(column), "dtype", "").startswith(("timestamp", "float")):
+                raise PadlessError(
+                    f"With this `split` or `hf_kwargs`, `datasets` reads {name}, and rewrites the values of `{column}` "
+                    f"as {features[column].dtype}. Name the files with `path`, which keeps values as they are written."
+                )
+    return loaded
 
 
 def _paths_in_hf_kwargs(name: str, split: str, kwargs: dict[str, JsonValue]) -> list[str] | None:

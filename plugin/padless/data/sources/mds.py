@@ -70,15 +70,18 @@ def raw_file(reader: "Reader") -> Path:
 def check_shard(reader: "Reader", algorithm: str | None) -> None:
     """Raise `ValueError` if a shard's size, or its hash by `algorithm`, is not the one in the index.
 
-    Streaming reads whatever is there, even half a shard, and checks a hash only as it downloads.
+    Without `algorithm`, the fastest that the index has is used. Streaming reads whatever is there, even half a shard,
+    and checks a hash only as it downloads.
     """
-    from streaming.base.hashing import get_hash
+    from streaming.base.hashing import get_hash, is_hash
 
     file = raw_file(reader)
     expected = reader.raw_data
     size = file.stat().st_size
     if size != expected.bytes:
         raise ValueError(f"it has {size} bytes, and index.json says {expected.bytes}")
+    if not algorithm:
+        algorithm = min(filter(is_hash, expected.hashes), key=lambda name: not name.startswith("xxh"), default=None)
     if algorithm and get_hash(algorithm, file.read_bytes()) != expected.hashes[algorithm]:
         raise ValueError(f"its {algorithm} hash is not the one in index.json")
 

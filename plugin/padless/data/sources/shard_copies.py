@@ -22,11 +22,14 @@ class CheckedStream(Stream):
     def prepare_shard(self, shard: Reader) -> int:
         """Download and decompress a shard, and return how many bytes that added to the cache."""
         if not self._holds_copies:
-            return super().prepare_shard(shard)
+            size = super().prepare_shard(shard)
+            check_shard(shard, self.validate_hash)
+            return size
         shard.evict()  # Streaming would take what an earlier attempt has left.
         try:
             size = super().prepare_shard(shard)
             self._folder.check_unchanged(shard)
+            check_shard(shard, self.validate_hash)
         except Exception:
             shard.evict()
             raise
@@ -38,28 +41,20 @@ class CheckedStream(Stream):
 
         Where the file is no copy, and so cannot be replaced, a fault in it raises `ValueError`.
         """
-        if self._holds_copies:
-            record = recall(self._record_path(shard))
-            if not record:
-                return self._matches_hash_in_index(shard)
-            recorded_version, recorded_checksum = record
-            if self._version(shard) not in (recorded_version, None):
-                return False
-            if digest_file(raw_file(shard)) != recorded_checksum:
-                return False
-        else:
+        if not self._holds_copies:
             self._folder.check_unchanged(shard)
-        check_shard(shard, self.validate_hash)
-        return True
-
-    def _matches_hash_in_index(self, shard: Reader) -> bool:
-        hashes = shard.raw_data.hashes
-        algorithm = self.validate_hash or next(iter(hashes), None)
+            check_shard(shard, self.validate_hash)
+            return True
         try:
-            check_shard(shard, algorithm)
+            check_shard(shard, self.validate_hash)
         except ValueError:
             return False
-        return bool(hashes)
+        record = recall(self._record_path(shard))
+        if not record:
+            return bool(shard.raw_data.hashes)
+        recorded_version, recorded_checksum = record
+        is_current = self._version(shard) in (recorded_version, None)
+        return is_current and digest_file(raw_file(shard)) == recorded_checksum
 
     def _record_path(self, shard: Reader) -> Path:
         return self._cache / "copies" / digest([os.path.realpath(raw_file(shard)), shard.raw_data.hashes])

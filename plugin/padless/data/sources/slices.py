@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from padless.data.sources.files import DataFile
 from padless.data.sources.rows import Block, Input, Row
 from padless.data.sources.token_arrays import TokenArray
 from padless.util.disk import digest, digest_files, remembered
@@ -104,7 +105,9 @@ def take_slice(inputs: list[Input], bounds: Bounds, split: str, cache: Path) -> 
     if isinstance(inputs[0], TokenArray):
         raise PadlessError(f"`split: {split}` cannot slice the token array {inputs[0].name}. Name some of the files.")
     contents = [[source.identity, digest_files(source.paths, cache)] for source in inputs]
-    memo = cache / "slices" / f"{digest([bounds, contents])}.json"
+    # The known columns decide which line of a table is its header.
+    columns = [source.options.known_columns for source in inputs if isinstance(source, DataFile)]
+    memo = cache / "slices" / f"{digest([bounds, contents, columns[:1]])}.json"
     runs = remembered(memo, lambda: _find_runs(inputs, bounds))
     if not runs:
         raise PadlessError(f"`split: {split}` leaves no row of {inputs[0].name}. Widen the slice.")

@@ -14,6 +14,7 @@ from padless.util.errors import BadRow, PadlessError, counted, warn_once
 from padless.util.json_value import JsonValue
 
 _Record = tuple[int, list[str]]  # The line on which a record begins, and its cells.
+_MAX_TITLE_LINES = 12
 
 
 def plain_name(header: str) -> str:
@@ -50,7 +51,7 @@ class Cells(dict[str, JsonValue]):
 def read_table(file: TextIO, options: ReadOptions, usual_delimiter: str) -> Iterator[Block]:
     """Read a table with a header. Unless the options or the file name its delimiter, it is guessed from the header."""
     csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_CHARACTERS))
-    lines = iter(partial(file.readline, rows.MAX_ROW_CHARACTERS + 1), "")
+    lines: Iterator[str] = iter(partial(file.readline, rows.MAX_ROW_CHARACTERS + 1), "")
     header_line, skipped_lines, declared_delimiter = _skip_to_header(lines)
     if header_line is None:
         return
@@ -58,7 +59,13 @@ def read_table(file: TextIO, options: ReadOptions, usual_delimiter: str) -> Iter
         rows.check_decoded(header_line, options.encoding)
     except BadRow as fault:
         raise PadlessError(f"{file.name}, row {skipped_lines + 1}: {fault}") from None
-    delimiter = options.delimiter or declared_delimiter or _guess_delimiter(header_line, usual_delimiter)
+    given_delimiter = options.delimiter or declared_delimiter
+    top = [header_line, *itertools.islice(lines, _MAX_TITLE_LINES)]
+    title_lines = _count_title_lines(top, options, given_delimiter, usual_delimiter)
+    header_line = top[title_lines]
+    skipped_lines += title_lines
+    lines = itertools.chain(top[title_lines + 1 :], lines)
+    delimiter = given_delimiter or _guess_delimiter(header_line, usual_delimiter)
 
     head = [header_line, *itertools.islice(lines, 1)]
     is_spaced = _has_spaced_delimiters(head, delimiter, file.name)
@@ -87,6 +94,32 @@ def _skip_to_header(lines: Iterator[str]) -> tuple[str | None, int, str | None]:
             return line, skipped_lines, delimiter
         skipped_lines += 1
     return None, skipped_lines, delimiter
+
+
+def _count_title_lines(top: list[str], options: ReadOptions, given_delimiter: str | None, usual_delimiter: str) -> int:
+    """Return how many of a table's first lines stand above one that names the known columns, or 0 if none does."""
+    known = set(map(plain_name, options.known_columns))
+
+    def names_in(line: str) -> list[str]:
+        cells = line.split(given_delimiter or _guess_delimiter(line, usual_delimiter))
+        return [name for cell in cells if (name := plain_name(cell.strip().strip('"')))]
+
+    first_names = names_in(top[0])
+    known_in_first = len(known.intersection(first_names))
+    may_first_be_header = known_in_first > 0 or options.may_read_any_column
+    if may_first_be_header and len(first_names) > 1:
+        return 0
+    is_within_quotes = False
+    for index, line in enumerate(top):
+        names = [] if is_within_quotes else names_in(line)
+        known_count = len(known.intersection(names))
+        # Under a header of one column, a row may happen to be a column's name, but hardly two of them.
+        if known_count >= (2 if may_first_be_header else 1):
+            return index
+        has_odd_quotes = line.count('"') % 2 == 1
+        if has_odd_quotes and (is_within_quotes or re.search(r'(^|[,;\t|])"', line)):
+            is_within_quotes = not is_within_quotes
+    return 0
 
 
 def _guess_delimiter(header_line: str, usual_delimiter: str) -> str:

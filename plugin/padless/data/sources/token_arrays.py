@@ -1,7 +1,5 @@
 """Reads arrays of token ids in place, without copying them into a store."""
 
-import csv
-import gzip
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +7,13 @@ from tokenize import TokenError
 
 import numpy as np
 
+from padless.data.sources.document_lists import (
+    MegatronIndex,
+    megatron_index_of,
+    read_sidecar,
+    sidecar_of,
+    sidecar_starts,
+)
 from padless.data.sources.rows import Block, parsed_block
 from padless.util.disk import map_array
 from padless.util.errors import PadlessError
@@ -32,10 +37,7 @@ class Boundary:
 class DocumentBounds(dict[str, np.ndarray]):
     """Fields that stand for many rows. `bounds` has the offsets in the array at which documents begin and end."""
 
-
-def sidecar_of(path: Path) -> Path:
-    """Return the path of the file in which OLMo lists an array's documents."""
-    return path.with_suffix(".csv.gz")
+    is_cut_by_list = False  # Whether a file that lists the documents gave other bounds than the boundary token would.
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,35 @@ class TokenArray:
         with self.path.open("rb") as file:
             return file.read(6) == np.lib.format.MAGIC_PREFIX
 
+    @property
+    def document_list(self) -> Path | None:
+        """The file beside the array that says where its documents begin, if there is one."""
+        sidecar = sidecar_of(self.path)
+        return megatron_index_of(self.path) or (sidecar if sidecar.exists() else None)
+
+    def _raw_dtype(self) -> str:
+        """Return the type of the values in a file without a header."""
+        index = megatron_index_of(self.path)
+        if index:
+            dtype = MegatronIndex(index).dtype
+            if self.dtype not in (None, dtype):
+                raise PadlessError(f"`dtype` is {self.dtype}, but {index} says {dtype}. Remove `dtype`.")
+            return dtype
+        if not self.dtype:
+            raise PadlessError(f"{self.name} has no .npy header, so its type is unknown. Set `dtype`, such as uint16.")
+        return self.dtype
+
+    def _listed_starts(self, token_count: int) -> np.ndarray | None:
+        if index := megatron_index_of(self.path):
+            return MegatronIndex(index).document_starts(token_count)
+        sidecar = self.document_list
+        return sidecar_starts(sidecar, token_count) if sidecar else None
+
     def open(self) -> np.ndarray:
         """Map the array, and check its type and shape."""
-        has_header = self.has_header
-        if not has_header and not self.dtype:
-            raise PadlessError(f"{self.name} has no .npy header, so its type is unknown. Set `dtype`, such as uint16.")
+        dtype = None if self.has_header else self._raw_dtype()
         try:
-            array = np.asarray(np.load(self.path, mmap_mode="r")) if has_header else map_array(self.path, self.dtype)
+            array = map_array(self.path, dtype) if dtype else np.asarray(np.load(self.path, mmap_mode="r"))
         except (ValueError, EOFError, SyntaxError, TokenError) as error:
             raise PadlessError(f"{self.name} is no whole array of token ids: {error}. Check `dtype`.") from None
         if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
@@ -82,11 +106,13 @@ class TokenArray:
     def document_blocks(self, boundary: Boundary, vocabulary: int) -> Iterator[Block]:
         """Find the documents, and check that every id is below `vocabulary`.
 
-        Documents end at the boundary token, and at the end of each row of a two-dimensional array.
+        Documents end where `document_list` says, or else at the boundary token. The end of each row of a
+        two-dimensional array also ends one.
         """
         array = self.open()
         tokens = array.reshape(-1)
         width = array.shape[-1]
+        listed_starts = self._listed_starts(len(tokens))
         first_document = 1
         document_start = 0
         for window_start in range(0, len(tokens), _WINDOW):
@@ -94,8 +120,18 @@ class TokenArray:
             window_end = window_start + len(window)
             self._check_ids(window, window_start, vocabulary)
             row_ends = np.arange(window_start // width + 1, window_end // width + 1) * width
-            bounds = np.union1d(np.append(document_start, row_ends), boundary.cuts(window) + window_start)
-            yield parsed_block(window.nbytes, (first_document, DocumentBounds(bounds=bounds)))
+            fixed_bounds = np.append(document_start, row_ends)
+            bounds = np.union1d(fixed_bounds, boundary.cuts(window) + window_start)
+            fields = DocumentBounds(bounds=bounds)
+            if listed_starts is not None:
+                # A cut between two windows belongs to the one that has its boundary token.
+                first, last = np.searchsorted(
+                    listed_starts, [window_start, window_end], "left" if boundary.begins else "right"
+                )
+                listed_bounds = np.union1d(fixed_bounds, listed_starts[first:last])
+                fields.is_cut_by_list = not np.array_equal(bounds, listed_bounds)
+                fields["bounds"] = bounds = listed_bounds
+            yield parsed_block(window.nbytes, (first_document, fields))
             first_document += len(bounds) - 1
             document_start = bounds[-1]
 
@@ -110,13 +146,5 @@ class TokenArray:
     def document_ids(self) -> Iterator[tuple[int, int, str]]:
         """Yield the start, end and id of each document in OLMo's sidecar file, if there is one."""
         sidecar = sidecar_of(self.path)
-        if not sidecar.exists():
-            return
-        try:
-            with gzip.open(sidecar, "rt", encoding="utf-8", newline="") as file:
-                for cells in csv.reader(file):
-                    if cells:
-                        start, end, document_id, *_ = cells
-                        yield int(start), int(end), document_id
-        except (OSError, EOFError, ValueError) as error:
-            raise PadlessError(f"{sidecar} does not hold `start,end,id` rows: {error}. Repair or move it.") from None
+        if sidecar.exists():
+            yield from read_sidecar(sidecar)

@@ -57,6 +57,10 @@ class Preparation:
         ]
         if variant:
             key.append(variant)
+        # These are no part of `content`, so that a checkpoint resumes wherever they leave the documents as they were.
+        document_lists = [array.document_list for array in arrays]
+        if any(document_lists):
+            key.append([path and digest_files([path], self._cache) for path in document_lists])
 
         def folder_for(rules_version: int) -> Path:
             kind = [_NAMING_VERSION, rules_version, encoder.stored_name, keeps_tokens]
