@@ -107,6 +107,13 @@ def test_a_title_above_the_header_is_skipped_and_rows_keep_their_lines(title):
     assert rows_of(path="b.csv", prompt_template="{q}", response_template="{a}") == [(row, {"q": "5", "a": "6"})]
 
 
+def test_a_table_with_spaced_delimiters_keeps_a_cells_own_space():
+    Path("a.csv").write_text('prompt, chosen, rejected\nSay,  yes, "no,  no"\n')
+    assert rows_of(path="a.csv") == [(2, {"prompt": "Say", "chosen": " yes", "rejected": "no,  no"})]
+    Path("a.csv").write_text("prompt,   chosen, rejected\nSay,      yes,    no\n")
+    assert rows_of(path="a.csv") == [(2, {"prompt": "Say", "chosen": "yes", "rejected": "no"})]
+
+
 def test_a_row_that_looks_like_a_header_stays_a_row():
     Path("a.csv").write_text("q,a\nprompt,response\n")
     assert rows_of(path="a.csv", preprocessing_fn=dict) == [(2, {"q": "prompt", "a": "response"})]

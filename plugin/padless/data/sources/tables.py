@@ -10,6 +10,7 @@ from typing import TextIO
 from padless.config.options import ReadOptions
 from padless.data.sources import rows
 from padless.data.sources.rows import Block, Fields, Row
+from padless.util.corrections import note_correction
 from padless.util.errors import BadRow, PadlessError, counted, warn_once
 from padless.util.json_value import JsonValue
 
@@ -46,6 +47,10 @@ class Cells(dict[str, JsonValue]):
 
     def get(self, name: str, default: JsonValue = None) -> JsonValue:
         return super().get(self.key_for(name), default)
+
+
+class _CellsWithSpaces(list[str]):
+    """A record in which a cell begins with a space of its own, after the one that follows each delimiter."""
 
 
 def read_table(file: TextIO, options: ReadOptions, usual_delimiter: str) -> Iterator[Block]:
@@ -153,17 +158,28 @@ def _records(lines: Iterator[str], delimiter: str, skipped_lines: int, name: str
     """Yield the records that are not blank. One may span several lines."""
     row = skipped_lines + 1
     record_size = 0
+    record_lines: list[str] = []
+    has_single_spaces: bool | None = None  # Whether the header has, so that more spaces align no columns.
 
     def within_limit(line: str) -> str:
         nonlocal record_size
         record_size += len(line)
         if record_size > rows.MAX_ROW_CHARACTERS:
             raise PadlessError(f"{name}, row {row}: {rows.TOO_LARGE} Or close the quote that is left open.")
+        record_lines.append(line)
         return line
 
     reader = csv.reader(map(within_limit, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in reader:
+            if is_spaced:
+                text = "".join(record_lines)
+                has_more_spaces = f"{delimiter}  " in text
+                if has_single_spaces is None:
+                    has_single_spaces = not has_more_spaces
+                elif has_single_spaces and has_more_spaces:
+                    cells = _with_leading_spaces(cells, text, delimiter)
+            record_lines.clear()
             if any(cell.strip() for cell in cells):
                 yield row, cells
             row = skipped_lines + reader.line_num + 1
@@ -171,6 +187,18 @@ def _records(lines: Iterator[str], delimiter: str, skipped_lines: int, name: str
     except csv.Error as error:
         cause = f"A quote is out of place or never closed ({error}). Quote the whole cell, and double those within."
         raise PadlessError(f"{name}, row {row}: {cause}") from None
+
+
+def _with_leading_spaces(cells: list[str], text: str, delimiter: str) -> list[str]:
+    """Give unquoted cells back all leading spaces but the delimiter's own. `csv` skips all of them or none."""
+    mark = re.escape(delimiter)
+    typed_cells = re.findall(rf'(?:^ *|{mark} ?)( *"[^"]*(?:""[^"]*)*"|[^{mark}\n]*)', text)
+    if len(typed_cells) != len(cells):
+        return cells
+    restored = [
+        typed if cell and typed.lstrip(" ") == cell else cell for typed, cell in zip(typed_cells, cells, strict=True)
+    ]
+    return cells if restored == cells else _CellsWithSpaces(restored)
 
 
 def _header(row: int, cells: list[str], name: str) -> list[str]:
@@ -190,6 +218,8 @@ def _parse_records(records: list[_Record], header: list[str], encoding: str) -> 
 
 def _parse_record(cells: list[str], header: list[str], encoding: str) -> Fields:
     rows.check_decoded("".join(cells), encoding)
+    if isinstance(cells, _CellsWithSpaces):
+        note_correction("only one space after a delimiter is left out")
     columns = len(header)
     while columns and not header[columns - 1]:  # Delimiters at the end of the header make no columns.
         columns -= 1
