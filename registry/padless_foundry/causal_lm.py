@@ -8,6 +8,7 @@ from llmfoundry.models.layers.attention import is_flash_v2_installed
 from transformers import PreTrainedTokenizerBase
 
 from padless.integrations.composer.models import FlatRowModel
+from padless.model.remote_code import HubOptions, explain_remote_code, keep_hub_options
 from padless.model.scorer import Sharing
 from padless.util.errors import PadlessError, suggest, warn_once
 
@@ -34,5 +35,8 @@ class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
         if wants_flash and not is_flash_v2_installed():
             warn_once("flash-attn is not installed, so padded batches and generation use eager attention.")
             keys.update(use_flash_attention_2=False, attn_implementation="eager")
-        super().__init__(tokenizer, pretrained_model_name_or_path, **keys)
+        is_trusted = keys["trust_remote_code"] = keys.get("trust_remote_code") or False  # Foundry's default is true.
+        with explain_remote_code(pretrained_model_name_or_path, "model.trust_remote_code"):
+            super().__init__(tokenizer, pretrained_model_name_or_path, **keys)
+        keep_hub_options(self.model, HubOptions(trust_remote_code=is_trusted, token=keys.get("use_auth_token") or None))
         self.set_up_scorer(share_prefixes)

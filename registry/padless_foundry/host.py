@@ -15,6 +15,15 @@ if TYPE_CHECKING:
     from padless.config.values import YamlMapping, YamlValue
 
 
+def tokenizer_arguments(name: str, arguments: Mapping[str, YamlValue]) -> YamlMapping:
+    """Return the arguments with which Foundry builds a tokenizer, and does not ask whether to trust its code."""
+    from llmfoundry.registry import tokenizers
+
+    from padless.cli.tokenizer import with_explicit_trust
+
+    return dict(arguments) if name in tokenizers else with_explicit_trust(arguments)
+
+
 class FoundryHost(ComposerHost):
     """This host looks up names in Foundry's registries, and has Foundry build the model to evaluate."""
 
@@ -31,7 +40,11 @@ class FoundryHost(ComposerHost):
             return super().tokenizer(name, arguments, has_run_code=has_run_code)
         from llmfoundry.utils.builders import build_tokenizer
 
-        return build_tokenizer(name, arguments)
+        from padless.cli.tokenizer import TRUST_KEY
+        from padless.model.remote_code import explain_remote_code
+
+        with explain_remote_code(name, TRUST_KEY):
+            return build_tokenizer(name, tokenizer_arguments(name, arguments))
 
     def registered_preprocessing(self, name: str) -> Callable[..., object] | None:
         from llmfoundry.data.finetuning.tasks import dataset_constructor

@@ -12,7 +12,7 @@ from padless.util.json_value import JsonValue
 
 def loader_state_in(name: str, cache: Path) -> Mapping[str, JsonValue]:
     """Read Composer's checkpoint, whole or sharded, or any file of `torch.save` or JSON with the state of `Steps`."""
-    import torch
+    from padless.model.unpickling import load_checkpoint  # It imports torch.
 
     path = local_copy(name, cache)
     try:
@@ -20,8 +20,8 @@ def loader_state_in(name: str, cache: Path) -> Mapping[str, JsonValue]:
             content = _sharded_state(path)
         elif path.suffix.lower() == ".json":
             content = json.loads(path.read_bytes())
-        else:  # Composer pickles its clock, so this trusts the file as resuming from it does.
-            content = torch.load(path, "cpu", mmap=True, weights_only=False)
+        else:
+            content = load_checkpoint(path)
     except Exception as error:  # Unpickling may raise anything.
         raise PadlessError(f"Cannot read the checkpoint {name}: {str(error).splitlines()[0]}") from None
     state = next(_states_in(content), None)
@@ -41,10 +41,16 @@ def _states_in(content: object) -> Iterator[Mapping[str, JsonValue]]:
 def _sharded_state(folder: Path) -> dict[str, JsonValue]:
     from torch.distributed import checkpoint
 
-    keys = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
-    prefix = next((key.removesuffix(STATE_KEY) for key in keys if key.endswith(STATE_KEY)), None)
-    if prefix is None:
-        return {}
-    state = {key: None for key in keys if key.startswith(prefix)}
-    checkpoint.load(state, checkpoint_id=folder, no_dist=True)
+    from padless.model.unpickling import without_pickled_code
+
+    with without_pickled_code(skips_unknown=True):
+        keys = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
+        prefix = next((key.removesuffix(STATE_KEY) for key in keys if key.endswith(STATE_KEY)), None)
+        if prefix is None:
+            return {}
+        state = {key: None for key in keys if key.startswith(prefix)}
+        try:
+            checkpoint.load(state, storage_reader=checkpoint.FileSystemReader(folder), no_dist=True)
+        except checkpoint.CheckpointException as error:  # It is no `Exception`.
+            raise next(iter(error.failures.values()))[0] from None
     return {key.removeprefix(prefix): value for key, value in state.items()}

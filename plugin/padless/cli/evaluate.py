@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import types
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from padless.config.model import parse_model
 from padless.evaluation.metrics import Summary
 from padless.evaluation.sets import EvaluatedModel, Evaluation
 from padless.model.flat_model import FlatModel
+from padless.model.unpickling import load_checkpoint
 from padless.util.disk import atomic_write
 from padless.util.errors import PadlessError
 
@@ -79,32 +79,14 @@ def _save(folder: Path, name: str, content: bytes) -> str:
     return str(folder / name)
 
 
-class _Placeholder:
-    """This stands for an object of Composer's in a checkpoint, of which only the weights and the step are read."""
-
-    def __init__(self, *arguments: object, **keywords: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
-class _UnpicklerWithoutComposer(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> object:
-        if module.startswith(("composer", "llmfoundry")):
-            return _Placeholder
-        return super().find_class(module, name)
-
-
 def _load_composer_checkpoint(model: FlatModel, path: Path) -> int:
     """Load a checkpoint's weights, and return its step. Composer's wrapper names the weights as `FlatModel` does."""
     if path.is_dir():
         raise PadlessError(f"{path} is a sharded checkpoint, which needs padless-core's extra `composer`.")
-    pickle_module = types.SimpleNamespace(__name__="pickle", Unpickler=_UnpicklerWithoutComposer, load=pickle.load)
     try:
-        state = torch.load(path, "cpu", pickle_module, weights_only=False)["state"]
+        state = load_checkpoint(path)["state"]
         missing, unexpected = model.load_state_dict(state["model"], strict=False)
-    except (OSError, RuntimeError, KeyError, EOFError, pickle.UnpicklingError) as error:
+    except (OSError, RuntimeError, KeyError, TypeError, EOFError, pickle.UnpicklingError) as error:
         raise PadlessError(f"Cannot load {path} as a checkpoint of Composer: {error}") from None
     if hasattr(model.model, "peft_type"):  # A LoRA checkpoint holds only the adapter.
         missing = [name for name in missing if "lora_" in name]

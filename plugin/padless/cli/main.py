@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from padless.cli.host import Host
 from padless.reports.printing import harmless
 from padless.util.errors import PadlessError, log
+from padless.util.secrets import name_without_secrets, strip_all_logs, strip_error, without_secrets
 
 
 def _positive(text: str) -> int:
@@ -56,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     show = command("show", "List the sequences of a step.")
     show.add_argument("--step", type=int, required=True, metavar="N", help="from 1, across epochs")
     find = command("find", "List the steps that hold a row or a text.")
-    find.add_argument("--file", help="the file of --row, if there are several")
+    find.add_argument("--file", type=name_without_secrets, help="the file of --row, if there are several")
     query = find.add_mutually_exclusive_group(required=True)
     query.add_argument("--row", type=_positive, help="from 1; in a file of lines, the line")
     query.add_argument("--text", help="words that the model is fed, exactly")
@@ -98,7 +99,7 @@ def _parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     takes_overrides = hasattr(options, "overrides")
     has_unknown_flag = any(argument.startswith("-") for argument in left_over)
     if has_unknown_flag or (left_over and not takes_overrides):
-        parser.error(f"unrecognized arguments: {' '.join(left_over)}")
+        parser.error(f"unrecognized arguments: {without_secrets(' '.join(left_over))}")
     options.overrides = [*getattr(options, "overrides", ()), *left_over]
     return options
 
@@ -108,6 +109,7 @@ def main(arguments: Sequence[str] | None, host: Host) -> int:
     options = _parse_arguments(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    strip_all_logs()
     warning_printer = _WarningPrinter()
     log.addHandler(warning_printer)
     log.propagate = options.command != "train"  # Composer sets up a handler that would print each warning again.
@@ -125,6 +127,9 @@ def main(arguments: Sequence[str] | None, host: Host) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        strip_error(error)
+        raise
     finally:
         log.removeHandler(warning_printer)
         log.propagate = True

@@ -19,6 +19,7 @@ from transformers import (
 
 from padless.config.model import ModelKeys
 from padless.config.values import YamlMapping, YamlValue
+from padless.model.remote_code import HubOptions, explain_remote_code, keep_hub_options
 from padless.util.errors import PadlessError, suggest, warn_once
 from padless.util.extensions import is_installed, require
 
@@ -42,13 +43,19 @@ def load_model(keys: ModelKeys, *, has_weights: bool = True) -> PreTrainedModel:
     """
     _lora_config(keys)  # A wrong key fails before the model loads.
     try:
-        model = _load_base_model(keys, has_weights=has_weights)
+        with explain_remote_code(keys.pretrained_model_name_or_path, "model.trust_remote_code"):
+            model = _load_base_model(keys, has_weights=has_weights)
     except PadlessError:
         raise
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise PadlessError(f"Cannot load the model {keys.pretrained_model_name_or_path}: {cause}") from error
+    keep_hub_options(model, _hub_options(keys))
     return with_adapter(model, keys)
+
+
+def _hub_options(keys: ModelKeys) -> HubOptions:
+    return HubOptions(trust_remote_code=keys.trust_remote_code, token=keys.use_auth_token or None)
 
 
 def with_adapter(model: PreTrainedModel, keys: ModelKeys) -> PreTrainedModel:
@@ -68,9 +75,7 @@ def with_adapter(model: PreTrainedModel, keys: ModelKeys) -> PreTrainedModel:
 def _load_base_model(keys: ModelKeys, *, has_weights: bool) -> PreTrainedModel:
     name = keys.pretrained_model_name_or_path
     options = {"torch_dtype": _DTYPES[keys.master_weights_dtype], "attn_implementation": _attention(keys)}
-    hub_options = {"trust_remote_code": keys.trust_remote_code}
-    if keys.use_auth_token:
-        hub_options["token"] = True
+    hub_options = _hub_options(keys)
     auto_class, overrides = AutoModelForCausalLM, keys.config_overrides
     if keys.name == "padless_reward":
         auto_class, overrides = AutoModelForSequenceClassification, {**overrides, "num_labels": 1}

@@ -1,5 +1,7 @@
 """Opening a loader of a training YAML for the reports, with the batch size and the length that the run gives it."""
 
+import contextlib
+
 from padless.batching.opening import open_schedule
 from padless.batching.ranks import count_data_ranks
 from padless.cli.run_config import key_of, loaders_of, parse, run_keys
@@ -7,6 +9,7 @@ from padless.cli.training_yaml import TrainingYaml
 from padless.config.loader import LoaderConfig
 from padless.config.times import parse_duration
 from padless.data.examples.tokenizer import Tokenizer
+from padless.data.sources.downloads import reading_signed_copies
 from padless.reports.run import Run
 from padless.util.errors import PadlessError
 
@@ -18,6 +21,11 @@ def loader_config(yaml: TrainingYaml, role: str) -> LoaderConfig:
 
 def open_run(yaml: TrainingYaml, role: str, world_size: int, *, may_download: bool = False) -> Run:
     """Open a loader as a new run on so many ranks would. `may_download` allows a pass over remote streams."""
+    with reading_signed_copies() if yaml.saved_order else contextlib.nullcontext():
+        return _open_run(yaml, role, world_size, may_download=may_download)
+
+
+def _open_run(yaml: TrainingYaml, role: str, world_size: int, *, may_download: bool) -> Run:
     config = loader_config(yaml, role)
     replication = config.dataset.replication
     if world_size == 1:

@@ -7,13 +7,21 @@ import transformers
 from transformers.utils import cached_file
 
 from padless.config.values import YamlValue
+from padless.model.remote_code import explain_remote_code
 
+TRUST_KEY = "tokenizer.kwargs.trust_remote_code"
 _HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+
+
+def with_explicit_trust(arguments: Mapping[str, YamlValue]) -> dict[str, YamlValue]:
+    """Return a tokenizer's arguments with `trust_remote_code`, without which transformers asks at the terminal."""
+    return {**arguments, "trust_remote_code": arguments.get("trust_remote_code") or False}
 
 
 def load_tokenizer(name: str, arguments: Mapping[str, YamlValue]) -> transformers.PreTrainedTokenizerBase:
     """Load a tokenizer of transformers, with a YAML's `tokenizer.kwargs` as `arguments`."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
+    with explain_remote_code(name, TRUST_KEY):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **with_explicit_trust(arguments))
     tokenizer.model_max_length = arguments.get("model_max_length", int(1e30))  # As in Foundry.
     if not transformers.__version__.startswith("4.") and hasattr(tokenizer, "backend_tokenizer"):
         _restore_pipeline(tokenizer.backend_tokenizer, name, arguments)

@@ -8,10 +8,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import PadlessError, suggest
+from padless.util.secrets import config_without_secrets
 
 K = TypeVar("K", bound="Keys")
-
-_SECRETS = ("token", "use_auth_token", "storage_options")
 
 
 def as_dict(values: object, where: str) -> YamlMapping:
@@ -19,7 +18,7 @@ def as_dict(values: object, where: str) -> YamlMapping:
     if isinstance(values, DictConfig):
         values = OmegaConf.to_container(values, resolve=True)
     if not isinstance(values, Mapping):
-        raise PadlessError(f"`{where}` must be a mapping of keys to values, not {values!r}.")
+        raise PadlessError(f"`{where}` must be a mapping of keys to values, not {config_without_secrets(values)!r}.")
     return dict(values)
 
 
@@ -61,15 +60,19 @@ def _describe(error: ValidationError, where: str) -> str:
     key = _dotted(where, fault["loc"][0])
     if fault["type"] == "missing":
         return f"`{key}` is required."
-    return f"`{key}` cannot be {fault['input']!r}. {fault['msg']}."
+    return f"`{key}` cannot be {config_without_secrets(fault['input'])!r}. {fault['msg']}."
 
 
 def plain(value: object) -> YamlValue:
     """Return a copy of some keys that holds no secret, and only what JSON can."""
+    return config_without_secrets(_as_json(value))
+
+
+def _as_json(value: object) -> YamlValue:
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items() if key not in _SECRETS}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [_as_json(item) for item in value]
     if value is None or isinstance(value, int | float):
         return value
     if callable(value):

@@ -1,4 +1,4 @@
-"""The keys of the models, where Foundry is not there to read them. Defaults are those of `hf_causal_lm`."""
+"""The keys of the models, where Foundry is not there to read them. Most defaults are those of `hf_causal_lm`."""
 
 from typing import Literal
 
@@ -18,7 +18,7 @@ class ModelKeys(Keys):
     pretrained_lora_id_or_path: str | None = None
     peft_config: YamlMapping | None = None
     should_save_peft_only: bool = True
-    trust_remote_code: bool = True
+    trust_remote_code: bool = False
     use_auth_token: bool = False
     use_flash_attention_2: bool = False
     attn_implementation: str | None = None

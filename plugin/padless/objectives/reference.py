@@ -26,6 +26,7 @@ from padless.objectives.table import Table, folder_for_probe
 from padless.objectives.weights import Candidate
 from padless.util.disk import digest
 from padless.util.errors import PadlessError, warn_once
+from padless.util.secrets import config_without_secrets, name_without_secrets
 
 _NAMING_VERSION = 1  # Entries of any version are found under the same name.
 # How far rounding on another device may move a log-probability, as a part of its size.
@@ -70,6 +71,7 @@ class Reference:
     def compute(self, live: LiveModel, loaders: Sequence[RankBatches]) -> None:
         """Put every sequence of these loaders in the table. All ranks call this together."""
         saved = next((loader.objective_state for loader in loaders if loader.objective_state), None)
+        saved = cast(dict[str, object] | None, config_without_secrets(saved))  # An earlier padless kept signatures.
         if saved and saved != self._origin:
             self._origin, self._table, self._covered_loaders = (
                 cast(_Origin, copy.deepcopy(saved)),
@@ -114,7 +116,7 @@ class Reference:
                 self._origin = {
                     "weights": candidate.weights_digest,
                     "config": weights.config_digest(candidate.scorer.backbone.config),
-                    "checkpoint": live.checkpoint if is_live_model else None,
+                    "checkpoint": name_without_secrets(live.checkpoint) if is_live_model and live.checkpoint else None,
                 }
             elif not self._is_reference(candidate, live):
                 raise PadlessError(

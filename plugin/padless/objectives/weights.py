@@ -19,8 +19,10 @@ from padless.model.device import is_sharded, whole_weights
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.objective import LiveModel
 from padless.model.patching import patched_attributes
+from padless.model.remote_code import explain_remote_code, hub_options_for
 from padless.model.scorer import Scorer
 from padless.model.scores import Scores
+from padless.model.unpickling import load_checkpoint
 from padless.util.disk import digest
 from padless.util.errors import PadlessError
 
@@ -104,7 +106,7 @@ def loaded(
     """Give a second model, which is whole on each device for as long as the context lasts."""
     model = _load(live, name, config)
     if checkpoint and Path(checkpoint).is_file():
-        saved = torch.load(checkpoint, "cpu", weights_only=False)["state"]["model"]  # As Composer has loaded it.
+        saved = load_checkpoint(checkpoint)["state"]["model"]  # As Composer has loaded it.
         model.load_state_dict({key.removeprefix("model."): weight for key, weight in saved.items()}, strict=False)
     scorer = Scorer(HuggingFaceBackbone(model.to(live.device)), share_prefixes=True)
     score = partial(scorer.score, model, device=live.device, needs="logprobs")
@@ -119,9 +121,10 @@ def _load(live: LiveModel, name: str, config: PretrainedConfig | None) -> PreTra
     trained = live.scorer.backbone
     dtype = next(weight.dtype for weight in trained.inner.parameters() if weight.is_floating_point())
     overrides = {} if config is None else {"config": copy.deepcopy(config)}
+    hub_options = hub_options_for(name, trained.inner)
     try:
-        with torch.random.fork_rng([]):
-            model = AutoModelForCausalLM.from_pretrained(name, torch_dtype=dtype, **overrides)
+        with torch.random.fork_rng([]), explain_remote_code(name, "model.trust_remote_code"):
+            model = AutoModelForCausalLM.from_pretrained(name, torch_dtype=dtype, **hub_options, **overrides)
     except (OSError, ValueError, RuntimeError) as error:
         raise PadlessError(f"Cannot load the reference model {name}: {str(error).splitlines()[0]}") from error
     vocabulary = model.config.get_text_config().vocab_size

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from padless.util.secrets import config_without_secrets
 
 
 def stored(name: str, default: object = ...) -> Any:
@@ -25,6 +27,12 @@ class SourceRecord(StoredModel):
     tokens: int = stored("tokens", 0)
     weighed_tokens: int = stored("weighed", 0)  # The tokens that count toward its share of a mixture.
     keys: dict[str, object] = stored("keys", {})  # To read it again, once it is no longer in the YAML.
+
+    @field_validator("keys")
+    @classmethod
+    def _strip_keys(cls, keys: dict[str, object]) -> object:
+        """An earlier checkpoint may hold a signed address, which must not pass into the next."""
+        return config_without_secrets(keys)
 
 
 class Cursor(StoredModel):

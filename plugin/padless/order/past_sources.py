@@ -13,6 +13,7 @@ from padless.config.keys import plain
 from padless.config.loader import Source
 from padless.data.examples.kinds import encoder_for
 from padless.data.examples.tokenizer import Tokenizer
+from padless.data.sources.downloads import reading_signed_copies
 from padless.data.sources.locate import locate
 from padless.data.sources.rows import Block
 from padless.data.store.prepare import Preparation
@@ -20,6 +21,7 @@ from padless.data.store.reader import MANIFEST, TOKENS, Store
 from padless.order.mixtures import SourceRecord
 from padless.util.disk import digest
 from padless.util.errors import PadlessError
+from padless.util.secrets import name_without_secrets
 
 Manifest = dict[str, Any]
 _MOST_GUESSES = 200_000
@@ -71,7 +73,7 @@ def match(recorded: Sequence[SourceRecord], present: Sequence[SourceRecord]) -> 
 
 def reopen(record: SourceRecord, present: DatasetConfig, tokenizer: Tokenizer) -> Store | None:
     """Open a past source from its own keys or, if its files have changed, from what the cache has kept."""
-    with contextlib.suppress(PadlessError):
+    with contextlib.suppress(PadlessError), reading_signed_copies():
         keys = {**record.keys, "max_seq_len": present.max_seq_len, "cache_dir": present.cache}
         dataset = type(present).parse(keys, record.name)
         store = Preparation(locate(dataset.location), encoder_for(dataset, tokenizer)).open()
@@ -83,7 +85,7 @@ def reopen(record: SourceRecord, present: DatasetConfig, tokenizer: Tokenizer) -
 
 def _cached_store(folder: Path, manifest: Manifest) -> Store:
     """Open a store whose files are gone. Its manifest names only the first few of them."""
-    names = manifest["made_from"]
+    names = [name_without_secrets(name) for name in manifest["made_from"]]  # An earlier padless kept them whole.
     count = int(Store(folder, [_FormerInput("")]).records_of(manifest["ledger"]["sequences"] - 1)["file"]) + 1
     others = [f"file {number + 1} of those with {names[0]}" for number in range(len(names), count)]
     return Store(folder, list(map(_FormerInput, [*names, *others])))

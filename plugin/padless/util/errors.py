@@ -2,7 +2,10 @@
 
 import difflib
 import logging
+import sys
 from collections.abc import Iterable
+
+from padless.util.secrets import strip_error, without_secrets
 
 log = logging.getLogger("padless")
 
@@ -10,8 +13,14 @@ log = logging.getLogger("padless")
 class PadlessError(ValueError):
     """The error that padless raises for a fault in the user's settings or data.
 
-    Its message gives the cause and the remedy, and for a bad row the file and the row's number.
+    Its message gives the cause and the remedy, and for a bad row the file and the row's number. Addresses in
+    it are stripped of passwords and signatures.
     """
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        strip_error(self)
+        strip_error(sys.exc_info()[1])  # The error that is being handled becomes this one's cause.
 
 
 class BadRow(PadlessError):
@@ -37,7 +46,7 @@ def warn_once(message: str, subject: str | None = None) -> None:
         return
     _warned.add(subject)
     template = "%s" if log.hasHandlers() else "padless: %s"  # A handler names the logger itself.
-    log.warning(template, message)
+    log.warning(template, without_secrets(message))
 
 
 def has_warned(subject: str) -> bool:

@@ -50,7 +50,7 @@ def _parse_options(parser: argparse.ArgumentParser, arguments: Sequence[str] | N
 
 def _model_config(name: str | None, device_type: str) -> "transformers.PretrainedConfig":
     if name is not None:
-        return transformers.AutoConfig.from_pretrained(name)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     return transformers.LlamaConfig(
         **_SHAPES[device_type],
         num_attention_heads=15,

@@ -1,6 +1,9 @@
 """Downloads files from object stores and the web into the cache."""
 
+import contextlib
 import time
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
@@ -10,8 +13,25 @@ from padless.data.sources.versions import is_address, version_of
 from padless.util.disk import digest, digest_files, explain_cache_errors, recall, remember, remember_digest
 from padless.util.errors import PadlessError
 from padless.util.extensions import is_installed
+from padless.util.permissions import make_folder, readable_or_own, readers_of, restrict
+from padless.util.secrets import without_secrets
 
 _SPLIT_EXTENSIONS = (".csv", ".json", ".jsonl", ".parquet")  # In the order that Foundry tries them.
+_reads_signed_copies = ContextVar("reads_signed_copies", default=False)
+
+
+class _NotFound(PadlessError):
+    """The server says that there is no file at an address."""
+
+
+@contextlib.contextmanager
+def reading_signed_copies() -> Iterator[None]:
+    """Let an address that has lost its signature, as in an order file, stand for what was downloaded with it."""
+    token = _reads_signed_copies.set(True)
+    try:
+        yield
+    finally:
+        _reads_signed_copies.reset(token)
 
 
 def _fetch(address: str, destination: Path) -> None:
@@ -33,13 +53,21 @@ def download(address: str, cache: Path) -> Path:
     Each content has a copy of its own, so that a new one disturbs no run that reads the old.
     """
     asked_at = time.time()
-    version = version_of(address)
-    folder = cache / "downloads" / digest(address)
+    unsigned = without_secrets(address)
+    folder = readable_or_own(cache / "downloads" / digest(unsigned))
     name = PurePosixPath(urlsplit(address).path).name or "data"
+    if address == unsigned and _reads_signed_copies.get():
+        signed = recall(folder / "signed.json")
+        if signed and _has_content(folder / signed / name, signed, cache):
+            return folder / signed / name
+    version = version_of(address)
+    readers = readers_of([address], cache)
+    restrict(folder, readers)
 
     def current_copy() -> Path | None:
         latest = recall(folder / "latest.json")
-        if not latest:
+        # What looks like a signature may also choose the object, so another one is downloaded again.
+        if not latest or latest.get("address", digest(unsigned)) != digest(address):
             return None
         # Without a version, only ranks that ask at the same time share a download.
         is_current = latest["version"] == version if version else latest["time"] > asked_at
@@ -50,6 +78,8 @@ def download(address: str, cache: Path) -> Path:
 
     if path := current_copy():
         return path
+    with explain_cache_errors(cache):
+        make_folder(folder, readers)
     with explain_cache_errors(cache), FileLock(folder / ".lock"):
         if path := current_copy():
             return path
@@ -57,7 +87,10 @@ def download(address: str, cache: Path) -> Path:
         try:
             _fetch(address, draft)
         except Exception as error:  # Each cloud client has errors of its own.
-            raise PadlessError(f"Cannot fetch {address}: {error}. Check the address and credentials.") from error
+            kind = _NotFound if isinstance(error, FileNotFoundError) else PadlessError
+            # A traceback would show the client's error, which quotes the signature.
+            raise kind(f"Cannot fetch {unsigned}: {error}. Check the address and credentials.") from None
+        restrict(draft, readers)
         content_digest = digest_files([draft], cache)
         path = folder / content_digest / name
         if _has_content(path, content_digest, cache):  # A run may be reading that copy, so it stays.
@@ -66,7 +99,12 @@ def download(address: str, cache: Path) -> Path:
             path.parent.mkdir(exist_ok=True)
             draft.replace(path)
             remember_digest(path, content_digest, cache)  # Its readers then need not hash it again.
-        remember(folder / "latest.json", {"version": version, "content": content_digest, "time": time.time()})
+        latest = {"version": version, "content": content_digest, "time": time.time(), "address": digest(address)}
+        remember(folder / "latest.json", latest)
+        if address != unsigned:
+            remember(folder / "signed.json", content_digest)
+        else:
+            (folder / "signed.json").unlink(missing_ok=True)
     return path
 
 
@@ -76,13 +114,11 @@ def _has_content(path: Path, content_digest: str, cache: Path) -> bool:
 
 def download_split(folder: str, split: str, cache: Path) -> tuple[str, Path]:
     """Return the address and the local copy of `<folder>/<split>.<extension>`, as Foundry's `hf_name` means it."""
+    base, separator, query = folder.partition("?")
     for extension in _SPLIT_EXTENSIONS:
-        address = f"{folder.rstrip('/')}/{split}{extension}"
-        try:
+        address = f"{base.rstrip('/')}/{split}{extension}{separator}{query}"
+        with contextlib.suppress(_NotFound):
             return address, download(address, cache)
-        except PadlessError as error:
-            if not isinstance(error.__cause__, FileNotFoundError):
-                raise
     raise PadlessError(f"{folder} has no file `{split}` with any of {', '.join(_SPLIT_EXTENSIONS)}. Check `split`.")
 
 
@@ -105,4 +141,4 @@ def names_in(folder: str) -> list[str]:
         file_system, name = fsspec.url_to_fs(folder)
         return [PurePosixPath(entry).name for entry in file_system.glob(f"{name}/*")]
     except Exception as error:
-        raise PadlessError(f"Cannot list {folder}: {error}. Check the address and credentials.") from error
+        raise PadlessError(f"Cannot list {folder}: {error}. Check the address and credentials.") from None

@@ -16,9 +16,10 @@ from padless.data.sources.json_rows import parse_json_row
 from padless.data.sources.lines import BLANK, parse_text
 from padless.data.sources.rows import MAX_ROW_BYTES, TOO_LARGE, Fields, Input, Row, attempt
 from padless.data.sources.slices import Sliced
-from padless.util.checked import CheckedArray, make_once
+from padless.util.checked import CheckedArray, make_once, sums_of
 from padless.util.disk import check_unchanged, digest_files, map_array, stamp
 from padless.util.errors import BadRow, PadlessError
+from padless.util.permissions import readable_or_own, readers_of, restrict
 from padless.util.ranges import bounds_of, find_in_runs
 
 _VERSION = 1
@@ -123,13 +124,18 @@ def _indexable(file: Input) -> DataFile:
 
 
 def _make_index(file: DataFile, content: str, before: tuple[int, int], cache: Path) -> Path:
-    path = cache / "lines" / f"{content}.v{_VERSION}"
+    path = readable_or_own(cache / "lines" / f"{content}.v{_VERSION}")
+    readers = readers_of(file.paths, cache)
 
     def write(output: BinaryIO) -> None:
+        restrict(Path(output.name), readers)
         output.writelines(lines.data for lines in _scan(file))
         check_unchanged(file.path, before)  # The index of other content must not be saved under this name.
 
-    return make_once(path, cache, write)
+    make_once(path, cache, write)
+    for made in (path, sums_of(path)):
+        restrict(made, readers)
+    return path
 
 
 def _scan(file: DataFile) -> Iterator[np.ndarray]:

@@ -31,6 +31,7 @@ from padless.data.sources.token_arrays import TokenArray
 from padless.data.sources.versions import is_address
 from padless.util.errors import PadlessError, suggest
 from padless.util.json_value import JsonValue
+from padless.util.secrets import name_without_secrets
 
 # As `hf_name`, these name a file format, and not a data set.
 FILE_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
@@ -136,6 +137,7 @@ def _glob(pattern: str) -> list[Path]:
 
 
 def _from_file(name: str, path: Path, location: Location) -> Input:
+    name = name_without_secrets(name)
     builder_format = "jsonl" if location.hf_name == "json" else location.hf_name
     file_format = location.format or format_of(path) or builder_format
     if file_format is None and (location.dtype or megatron_index_of(path)):

@@ -18,6 +18,7 @@ from padless.util.errors import PadlessError
 from padless.util.extensions import require
 from padless.util.json_value import JsonValue
 from padless.util.ranges import bounds_of
+from padless.util.secrets import name_without_secrets
 
 if TYPE_CHECKING:
     from streaming import Stream
@@ -102,7 +103,7 @@ class MdsFolder:
 
     @property
     def name(self) -> str:
-        return os.path.join(self.remote or self.local or "", self.split).rstrip("/")
+        return os.path.join(name_without_secrets(self.remote or self.local or ""), self.split).rstrip("/")
 
     @cached_property
     def shards(self) -> list[ShardEntry]:

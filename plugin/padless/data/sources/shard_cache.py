@@ -16,10 +16,12 @@ from streaming.base.format import Reader
 
 from padless.config.dataset import StreamKeys
 from padless.data.sources.mds import DOWNLOAD_DEFAULTS, MdsFolder, ShardEntry, raw_file, shard_error
+from padless.data.sources.readers import readers_of_inputs
 from padless.data.sources.rows import Fields
 from padless.data.sources.shard_copies import CheckedStream
 from padless.util.disk import Stamp, digest, stamp
 from padless.util.errors import PadlessError
+from padless.util.permissions import make_folder, readable_or_own
 
 
 class _Prefetcher(NamedTuple):
@@ -114,7 +116,12 @@ def open_shard_cache(
     checked_streams = []
     try:
         for index, (keys, folder) in enumerate(zip(streams, folders, strict=True)):
-            local = keys.local or str(node_folder / digest([folder.name, folder.identity, role, index]))
+            local = keys.local
+            if not local:
+                local = str(readable_or_own(node_folder / digest([folder.name, folder.identity, role, index])))
+                make_folder(Path(local), readers_of_inputs([folder], cache_dir))
+            elif keys.remote and not os.path.exists(local):  # A folder that the user has made stays as it is.
+                make_folder(Path(local), readers_of_inputs([folder], Path(local)))
             stream_keys = keys.model_dump(include={"remote", "split", *DOWNLOAD_DEFAULTS})
             checked_streams.append(CheckedStream(folder, cache_dir, **stream_keys, local=local))
         cache = ShardCache(streams=checked_streams, cache_limit=limit, batch_size=1)

@@ -31,6 +31,7 @@ from padless.util.checked import write_sums
 from padless.util.disk import digest, digest_file, map_array, write_json
 from padless.util.errors import PadlessError
 from padless.util.json_value import JsonValue
+from padless.util.permissions import Readers, restrict
 
 _APPENDED = (RECORDS, TOKENS, MASK, NOTES, FORKS, WEIGHTS, MARGINS)
 _BYTES_BETWEEN_SAVES = 1 << 28
@@ -45,7 +46,7 @@ class _Progress(TypedDict):
     bytes: dict[str, int]  # The size of each file after them.
 
 
-def merge(job: Job, outside_digest: str | None) -> None:
+def merge(job: Job, outside_digest: str | None, readers: Readers) -> None:
     """Join a job's chunks into its store. `outside_digest` stands for the tokens if the store lacks them."""
     draft = job.work_folder / "store"
     draft.mkdir(exist_ok=True)
@@ -70,6 +71,7 @@ def merge(job: Job, outside_digest: str | None) -> None:
     for name in files:
         write_sums(draft / name)
     write_json(draft / MANIFEST, {**manifest, "sum": digest(manifest)})
+    restrict(draft, readers)
     draft.rename(job.folder)
     shutil.rmtree(job.work_folder, ignore_errors=True)
 

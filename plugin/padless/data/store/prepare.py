@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from filelock import FileLock
 from padless.data.examples.encoded import RowLog
 from padless.data.examples.encoder import Encoder
 from padless.data.examples.files_read import changed_files
+from padless.data.sources.readers import readers_of_inputs
 from padless.data.sources.rows import Input
 from padless.data.sources.token_arrays import TokenArray
 from padless.data.store.chunks import Job, encode_all
@@ -20,6 +22,7 @@ from padless.data.store.reader import Store
 from padless.util.corrections import recording_corrections
 from padless.util.disk import digest, digest_files, explain_cache_errors, remembered, stamp, write_json
 from padless.util.errors import BadRow, PadlessError
+from padless.util.permissions import Readers, make_folder, readable_or_own, restrict
 
 _NAMING_VERSION = 1  # A store of any version is found under the same name.
 
@@ -69,10 +72,10 @@ class Preparation:
                 return self._cache / "stores" / digest([kind, *key[:4], earlier_options, *key[5:]])
             return self._cache / "stores" / digest([kind, *key])
 
-        self._job = Job(folder_for(encoder.rules_version), inputs, encoder, keeps_tokens, stamps)
+        self._job = Job(_usable(folder_for(encoder.rules_version)), inputs, encoder, keeps_tokens, stamps)
         if not self.is_done() and not encoder.preprocessing.is_code:  # Nothing says which files it had opened.
             for version in range(encoder.rules_version - 1, 0, -1):
-                if folder_for(version).exists() and self._is_still_right(folder_for(version), version):
+                if os.access(folder_for(version), os.R_OK) and self._is_still_right(folder_for(version), version):
                     self._job = dataclasses.replace(self._job, folder=folder_for(version))
                     break
         while self.is_done() and encoder.preprocessing.is_code:
@@ -80,7 +83,7 @@ class Preparation:
             if not changed:
                 break
             self._job = dataclasses.replace(
-                self._job, folder=self.folder.with_name(digest([self.folder.name, changed]))
+                self._job, folder=_usable(self.folder.with_name(digest([self.folder.name, changed])))
             )
 
     def _is_still_right(self, old_folder: Path, rules_version: int) -> bool:
@@ -115,18 +118,21 @@ class Preparation:
 
     def open(self) -> Store:
         """Return the store, after making it if need be. Processes that call this together share the work."""
+        has_token = any(self._job.encoder.config.location.hf_kwargs.get(key) for key in ("token", "use_auth_token"))
+        readers = readers_of_inputs(self._job.inputs, self._cache, has_token=has_token)
         if not self.is_done():
             with explain_cache_errors(self._cache):
                 try:
-                    self._make()
+                    self._make(readers)
                 except FileNotFoundError:
                     if not self.is_done():  # Otherwise another process has finished, and deleted the chunks.
                         raise
+        restrict(self._job.folder, readers)  # Its source may have been closed since it was made.
         return Store(self._job.folder, self._job.inputs)
 
-    def _make(self) -> None:
+    def _make(self, readers: Readers) -> None:
         job = self._job
-        job.work_folder.mkdir(parents=True, exist_ok=True)
+        make_folder(job.work_folder, readers)
         chunk_count = encode_all(job)
         with FileLock(f"{job.folder}.lock"):
             if self.is_done():
@@ -135,4 +141,9 @@ class Preparation:
             job.check_unchanged(range(len(job.inputs)))
             if not job.count_file.exists():
                 write_json(job.count_file, chunk_count)
-            merge(job, self._outside_digest)
+            merge(job, self._outside_digest, readers)
+
+
+def _usable(folder: Path) -> Path:
+    """Return a store's folder, or this user's own if another user keeps that store, or its chunks, private."""
+    return readable_or_own(folder, folder.with_name(f"{folder.name}.unfinished"))

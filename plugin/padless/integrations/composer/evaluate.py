@@ -13,6 +13,7 @@ from padless.config.evaluation import CALLBACK_NAME
 from padless.config.values import YamlMapping
 from padless.evaluation.metrics import Summary
 from padless.integrations.composer.configured import ConfiguredGenerationEval
+from padless.model.unpickling import without_pickled_code
 
 # It takes the model's keys, the tokenizer and the `fsdp_config`.
 ModelBuilder = Callable[[YamlMapping, PreTrainedTokenizerBase, YamlMapping | None], ComposerModel]
@@ -39,15 +40,17 @@ def evaluate_saved_model(config: TrainingYaml, checkpoint: str | None, build_mod
     seed = config.get("seed", 17)
     reproducibility.seed_all(seed)
     fsdp = config.get("fsdp_config") if dist.get_world_size() > 1 else None
-    trainer = Trainer(
-        model=build_model(dict(keys), config.tokenizer, fsdp),
-        run_name=config.get("run_name"),
-        seed=seed,
-        precision=config.get("precision", "amp_bf16"),
-        parallelism_config={"fsdp": fsdp} if fsdp else None,
-        load_path=checkpoint,
-        load_ignore_keys=_ONLY_FOR_TRAINING,
-        load_strict_model_weights=not keys.get("peft_config"),  # A LoRA checkpoint holds only the adapter.
-        progress_bar=False,
-    )
+    model = build_model(dict(keys), config.tokenizer, fsdp)
+    with without_pickled_code(skips_unknown=True):
+        trainer = Trainer(
+            model=model,
+            run_name=config.get("run_name"),
+            seed=seed,
+            precision=config.get("precision", "amp_bf16"),
+            parallelism_config={"fsdp": fsdp} if fsdp else None,
+            load_path=checkpoint,
+            load_ignore_keys=_ONLY_FOR_TRAINING,
+            load_strict_model_weights=not keys.get("peft_config"),  # A LoRA checkpoint holds only the adapter.
+            progress_bar=False,
+        )
     return callback.evaluate(trainer.state, trainer.logger, overwrite=evaluation_overwrites(config))

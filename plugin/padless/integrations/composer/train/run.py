@@ -1,11 +1,12 @@
 """Building Composer's `Trainer` from a training YAML. Every key is checked before the model loads."""
 
+import contextlib
 import copy
 import dataclasses
 import os
 from typing import Literal
 
-from composer import Callback, Evaluator, Trainer
+from composer import Callback, Evaluator, Time, Timestamp, TimeUnit, Trainer
 from composer.utils import FSDPConfig, dist, get_device, reproducibility
 
 from padless.batching.distributed import all_finish_together
@@ -21,8 +22,10 @@ from padless.integrations.composer.train.hf_checkpointer import HuggingFaceCheck
 from padless.integrations.composer.train.keys import RunKeys, TrainerKeys, parse_run
 from padless.integrations.composer.train.model import build_model
 from padless.integrations.composer.train.parts import OptimizerPlan, build_part, build_profiler
+from padless.model.unpickling import without_pickled_code
 from padless.util.errors import PadlessError, suggest, warn_once
 from padless.util.extensions import require
+from padless.util.secrets import config_without_secrets
 
 MicrobatchSize = float | Literal["auto"]
 
@@ -39,7 +42,7 @@ def train(training_yaml: TrainingYaml) -> Trainer:
     elif keys.only_composer_checkpoint:
         trainer.save_checkpoint_to_save_folder()
     else:
-        trainer.logger.log_hyperparameters(_hyperparameters(config, keys))
+        trainer.logger.log_hyperparameters(config_without_secrets(_hyperparameters(config, keys)))
         if keys.eval_first and state.evaluators and state.timestamp.batch == 0:
             trainer.eval()
         trainer.fit()
@@ -91,18 +94,25 @@ def _build_trainer(training_yaml: TrainingYaml, config: YamlMapping, keys: RunKe
     ]
     is_sharded = fsdp and fsdp.get("state_dict_type") == "sharded"
     default_latest_filename = "latest-sharded-rank{rank}" if is_sharded else "latest-rank{rank}.pt"
-    return Trainer(
-        model=model,
-        train_dataloader=train_loader,
-        eval_dataloader=evaluators,
-        optimizers=optimizer.build(model),
-        device_train_microbatch_size=microbatch_size,
-        parallelism_config=None if fsdp is None else {"fsdp": fsdp},
-        run_name=keys.run_name or os.environ.get("RUN_NAME"),
-        save_latest_filename=keys.save_latest_filename or default_latest_filename,
-        **parts,
-        **keys.model_dump(include=set(TrainerKeys.model_fields)),
-    )
+    with _loading_safely(keys):
+        return Trainer(
+            model=model,
+            train_dataloader=train_loader,
+            eval_dataloader=evaluators,
+            optimizers=optimizer.build(model),
+            device_train_microbatch_size=microbatch_size,
+            parallelism_config=None if fsdp is None else {"fsdp": fsdp},
+            run_name=keys.run_name or os.environ.get("RUN_NAME"),
+            save_latest_filename=keys.save_latest_filename or default_latest_filename,
+            **parts,
+            **keys.model_dump(include=set(TrainerKeys.model_fields)),
+        )
+
+
+def _loading_safely(keys: RunKeys) -> contextlib.AbstractContextManager[None]:
+    """Keep the trainer from running a checkpoint's pickled code. A resume needs all of the state, so it skips none."""
+    takes_only_weights = keys.load_weights_only and not keys.autoresume
+    return without_pickled_code([Time, Timestamp, TimeUnit], skips_unknown=takes_only_weights)
 
 
 def _check_loaders(training_yaml: TrainingYaml, config: YamlMapping) -> None:
