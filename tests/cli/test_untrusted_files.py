@@ -38,7 +38,9 @@ def run(*arguments):
 @pytest.fixture
 def state(numbers):
     write_rows(Path("rows.jsonl"), pairs(8))
-    return padless.Steps("finetuning", numbers, {"path": "rows.jsonl", "max_seq_len": 64}, 4).state_dict()
+    return padless.Steps(
+        "finetuning", numbers, {"path": "rows.jsonl", "max_seq_len": 64}, global_batch_size=4
+    ).state_dict()
 
 
 def test_a_whole_checkpoint_is_read_without_its_code(state, tmp_path):
@@ -50,6 +52,13 @@ def test_a_whole_checkpoint_is_read_without_its_code(state, tmp_path):
     content = load_checkpoint("saved.pt")
     assert repr({key: content[key] for key in plain}) == repr(plain)
     assert not MARKER.exists()
+
+
+def test_ranks_can_exchange_tensors_while_a_checkpoint_loads():
+    from padless.model.unpickling import without_pickled_code
+
+    with without_pickled_code(skips_unknown=False):
+        assert pickle.loads(pickle.dumps(torch.arange(3))).tolist() == [0, 1, 2]
 
 
 def test_a_bare_pickle_is_refused(tmp_path):

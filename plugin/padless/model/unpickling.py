@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import enum
 import importlib
+import io
 import os
 import pickle
 import tarfile
@@ -170,6 +171,11 @@ def _load(pickle_module: object, file: _File, map_location: Unpickled = None, **
     return _torch_load(file, map_location, pickle_module, weights_only=False, **options)
 
 
+def _storage_from_rank(content: bytes) -> Unpickled:
+    """Read a tensor's storage that another rank has pickled, in the old format. No checkpoint can reach this."""
+    return _torch_load(io.BytesIO(content), weights_only=False)
+
+
 def load_checkpoint(path: str | os.PathLike[str]) -> Unpickled:
     """Read a file of `torch.save` to the host. What is neither a tensor nor plain data becomes a `Skipped`."""
     return _load(_pickle_module((), lambda name: None), os.fspath(path), "cpu", mmap=True)
@@ -196,6 +202,7 @@ def without_pickled_code(classes: Iterable[type] = (), *, skips_unknown: bool) -
     patches: list[tuple[object, str, object]] = [
         (torch, "load", partial(_load, pickle_module)),
         (filesystem, "pickle", pickle_module),
+        (torch.storage, "_load_from_bytes", _storage_from_rank),
     ]
     if hasattr(tarfile, "data_filter"):  # A checkpoint may be a tar file, whose members could lie anywhere.
         patches.append((tarfile, "fully_trusted_filter", tarfile.data_filter))
