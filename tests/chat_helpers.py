@@ -1,9 +1,11 @@
 """Tokenizers for TRL's chat templates, and what padless trains under them."""
 
+import datetime
 import functools
 import importlib.metadata
 import itertools
 import re
+from unittest import mock
 
 import tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -42,6 +44,13 @@ def tokenizer_for(template):
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=text, **special)
 
 
+def rendered_by_transformers(template, messages, **keys):
+    """The text of a chat on the default `chat_date`, by transformers alone."""
+    with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+        clock.now.return_value = datetime.datetime(2024, 7, 26)
+        return tokenizer_for(template).apply_chat_template(messages, tokenize=False, date_string="26 Jul 2024", **keys)
+
+
 def encoder_for(template, **keys):
     config = FinetuningConfig.parse({"path": "a", "max_seq_len": 99999, "target_responses": "all", **keys}, "dataset")
     return FinetuningEncoder(config, Tokenizer(tokenizer_for(template)))
@@ -49,7 +58,11 @@ def encoder_for(template, **keys):
 
 def read(template, row, **keys):
     """Each sequence's text with the text of its runs of trained tokens; and the ledger."""
-    encoded, decode = encoder_for(template, **keys).encode([(1, row)], 0, "a.jsonl"), tokenizer_for(template).decode
+    return read_with(encoder_for(template, **keys), row)
+
+
+def read_with(encoder, row):
+    encoded, decode = encoder.encode([(1, row)], 0, "a.jsonl"), encoder.tokenizer.original.decode
     found = []
     for path in (path for each in encoded.sequences() for path in each.sequences()):
         runs = itertools.groupby(zip(path.tokens.tolist(), path.mask, strict=True), lambda pair: pair[1])

@@ -21,8 +21,11 @@ _ALWAYS_INHERITED = (
     "chat_template",
     "chat_template_kwargs",
     "chat_date",
+    "special_tokens",
     "decoder_only_format",
     "cache_dir",
+    "ignore_fields",
+    "weight_field",
 )
 # It takes these only if its rows have the same fields.
 _ROW_SHAPE = ("prompt_template", "response_template", "truncate_field", "preprocessing_fn")
@@ -64,6 +67,7 @@ class EvaluationKeys(ScoringKeys):
     output_dir: str | Path = "predictions"
     interval: str | int = "1ep"
     eval_first: bool = False
+    overwrite: bool | None = None
 
     @field_validator("metrics", "stop", mode="before")
     @classmethod

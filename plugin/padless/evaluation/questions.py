@@ -1,6 +1,7 @@
 """Rows to prompts and references, by the readers and templates of training."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from padless.data.examples.chats.reading import CHAT_FIELDS
 from padless.data.examples.chats.turns import Conversation, Json, reply_indices
 from padless.data.examples.chats.writer import MarkedText
 from padless.data.examples.encoded import RowLog
+from padless.data.examples.escapes import unescape
 from padless.data.examples.finetuning import FinetuningEncoder
 from padless.data.examples.prompted import shorten_field
 from padless.data.examples.schemas import Content, PromptResponse
@@ -93,7 +95,7 @@ class QuestionReader:
         if isinstance(fields, BadRow):
             raise fields
         selected = self._encoder.selected(copy.deepcopy(fields), row_log)  # Preprocessing may change its row.
-        if selected is None:
+        if selected is None or self._encoder.row_weight(selected) == 0:
             return None
         return self._fitted_question(selected)._replace(metadata=self._metadata(fields))
 
@@ -151,24 +153,8 @@ class QuestionReader:
             return self._from_content(self._encoder.schemas.read(fields))
         references = _read_references(field_of(fields, name), name)
         first_reference = next((reference for reference in references if reference.strip()), "")
-        return self._from_content(self._with_response(fields, first_reference))._replace(references=references)
-
-    def _with_response(self, fields: Fields, response: str) -> Content:
-        """Reads a row as if this were its response, so that it is written as training would write it."""
-        schemas = self._encoder.schemas
-        if schemas.prompt_template or isinstance(fields.get("prompt"), str):
-            if template := schemas.response_template:
-                response = template.fill({template.fields[0]: response} if len(template.fields) == 1 else fields)
-            return PromptResponse(schemas.prompt_of(fields), check_text(response))
-        chat_field = next((name for name in _CONTENT_FIELDS if isinstance(fields.get(name), list)), None)
-        if chat_field is None:
-            return schemas.read(fields if "output" in fields else {**fields, "output": response})
-        reply = {"role": "assistant", "content": response or "?"}
-        chat = schemas.read({**fields, "messages": [*fields[chat_field], reply]})
-        assert isinstance(chat, Conversation)
-        if len(chat.turns) > 1 and chat.turns[-2].is_reply:  # The reference takes the place of the row's last reply.
-            del chat.turns[-2]
-        return chat
+        content = self._encoder.schemas.read_with_response(fields, first_reference)
+        return self._from_content(content)._replace(references=references)
 
     def _from_content(self, content: Content) -> Question:
         if isinstance(content, PromptResponse):
@@ -182,13 +168,18 @@ class QuestionReader:
         return question
 
     def _from_prompt_response(self, content: PromptResponse) -> Question:
-        prompt_tokens = self._tokenizer.encode([content.prompt])[0]
-        (sequence,) = self._encoder.builder.tokenise([content])[0]
-        return Question(content.prompt, prompt_tokens, sequence.tokens[len(prompt_tokens) :], [content.response])
+        builder = self._encoder.builder
+        rendered = builder.render(content, Counter())
+        assert isinstance(rendered, PromptResponse)
+        prompt_tokens = self._tokenizer.without_second_bos(self._tokenizer.encode([rendered.prompt])[0])
+        (sequence,) = builder.tokenise([rendered])[0]
+        reference = builder.special_tokens.without_eos(content.response)
+        return Question(content.prompt, prompt_tokens, sequence.tokens[len(prompt_tokens) :], [reference])
 
     def _from_chat(self, chat: Conversation) -> Question:
         """Asks for the chat's last reply."""
         builder = self._encoder.builder
+        chat = builder.special_tokens.in_chat(chat, Counter())
         turns = chat.turns[: reply_indices(chat.turns)[-1] + 1]
         reply = builder.writer(chat).last_reply(chat._replace(turns=turns))
         text = check_text(reply.with_context)
@@ -200,7 +191,7 @@ class QuestionReader:
             stop = self._tokenizer.original.decode(response_tokens[-1:])
             reference = (reply.text + reply.added_stop).removesuffix(stop)
         prompt_tokens = self._tokenizer.encode([reply.context], special=False)[0]
-        return Question(reply.context, prompt_tokens, response_tokens, [reference])
+        return Question(unescape(reply.context), prompt_tokens, response_tokens, [unescape(reference)])
 
 
 def _read_references(value: Json, name: str) -> list[str]:

@@ -13,6 +13,7 @@ from padless.batching.flat import Batch, is_flat
 from padless.batching.layout import LayoutOptions
 from padless.batching.metadata import METADATA, BatchMetadata
 from padless.model.device import to_device
+from padless.model.fsdp_mean import average_sharded_gradients
 from padless.model.hugging_face.scoring import backbone_of
 from padless.model.objective import (
     FlatOutput,
@@ -122,7 +123,9 @@ class FlatModel(nn.Module):
     @torch.compiler.disable
     def _begin_forward(self) -> torch.device:
         note_model(self)
-        return self._device()
+        device = self._device()
+        average_sharded_gradients(self, device)
+        return device
 
     def _device(self) -> torch.device:
         embedding = self.scorer.backbone.inner.get_input_embeddings()
@@ -133,6 +136,10 @@ class FlatModel(nn.Module):
     @torch.compiler.disable
     def _padded_arguments(self, batch: Batch, device: torch.device) -> dict[str, object]:
         check_takes_padded_batches(self.objective, batch)
+        for name in ("input_ids", "labels"):
+            ids = batch.get(name)
+            if isinstance(ids, Tensor) and ids.is_cpu:  # To read them from a device would wait for it.
+                self.scorer.check_token_ids(ids.numpy())
         known = inspect.signature(self.scorer.backbone.inner.forward).parameters
         arguments: dict[str, object] = {"use_cache": False}
         for name, value in batch.items():

@@ -27,6 +27,7 @@ from padless.objectives.weights import Candidate
 from padless.util.disk import digest
 from padless.util.errors import PadlessError, warn_once
 from padless.util.json_value import JsonValue
+from padless.util.secrets import config_without_secrets, name_without_secrets
 
 _NAMING_VERSION = 1  # Entries of any version are found under the same name.
 # How far rounding on another device may move a log-probability, as a part of its size.
@@ -70,7 +71,7 @@ class Reference:
 
     def compute(self, live: LiveModel, loaders: Sequence[RankBatches]) -> None:
         """Put every sequence of these loaders in the table. All ranks call this together."""
-        saved = self._saved_origin(loaders)
+        saved = config_without_secrets(self._saved_origin(loaders))  # An earlier padless kept signatures.
         if saved and saved != self._origin:
             self._origin, self._was_saved = cast(_Origin, copy.deepcopy(saved)), True
             self._table, self._covered_loaders = Table(), weakref.WeakSet()
@@ -131,7 +132,7 @@ class Reference:
                 self._origin = {
                     "weights": candidate.weights_digest,
                     "config": weights.config_digest(candidate.scorer.backbone.config),
-                    "checkpoint": live.checkpoint if is_live_model else None,
+                    "checkpoint": name_without_secrets(live.checkpoint) if is_live_model and live.checkpoint else None,
                 }
             elif not self._is_reference(candidate, live):
                 raise PadlessError(

@@ -3,7 +3,10 @@
 import difflib
 import logging
 import reprlib
+import sys
 from collections.abc import Iterable
+
+from padless.util.secrets import config_without_secrets, strip_error, without_secrets
 
 log = logging.getLogger("padless")
 
@@ -11,8 +14,14 @@ log = logging.getLogger("padless")
 class PadlessError(ValueError):
     """The error that padless raises for a fault in the user's settings or data.
 
-    Its message gives the cause and the remedy, and for a bad row the file and the row's number.
+    Its message gives the cause and the remedy, and for a bad row the file and the row's number. Addresses in
+    it are stripped of passwords and signatures.
     """
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        strip_error(self)
+        strip_error(sys.exc_info()[1])  # The error that is being handled becomes this one's cause.
 
 
 class BadRow(PadlessError):
@@ -38,7 +47,7 @@ def warn_once(message: str, subject: str | None = None) -> None:
         return
     _warned.add(subject)
     template = "%s" if log.hasHandlers() else "padless: %s"  # A handler names the logger itself.
-    log.warning(template, message)
+    log.warning(template, without_secrets(message))
 
 
 def has_warned(subject: str) -> bool:
@@ -62,7 +71,7 @@ def briefly(value: object) -> str:
     """Return a value's `repr`, cut short, since what stands in the wrong place may be a whole data set."""
     short = reprlib.Repr()
     short.maxlevel, short.maxstring, short.maxother = 2, 120, 120
-    text = short.repr(value)
+    text = short.repr(config_without_secrets(value))
     return text if len(text) <= 240 else f"{text[:240]}..."
 
 

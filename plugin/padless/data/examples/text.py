@@ -8,9 +8,11 @@ import numpy as np
 from padless.config.dataset import TextConfig
 from padless.data.examples.encoded import Encoded, RowLog, make_records
 from padless.data.examples.encoder import Encoder
+from padless.data.examples.special_tokens import SpecialTokens
 from padless.data.examples.tokenizer import Tokenizer, check_text
 from padless.data.sources.rows import Block, Fields, Input, Row
 from padless.data.sources.token_arrays import Boundary, DocumentBounds, TokenArray
+from padless.util.corrections import note_correction
 from padless.util.errors import PadlessError
 from padless.util.ranges import bounds_of, expand
 from padless.util.templates import text_of
@@ -44,6 +46,7 @@ class TextEncoder(Encoder):
         self._boundary = Boundary(self._eos) if config.bos_token_id is None else Boundary(config.bos_token_id, True)
         if self._eos is None and not config.mlm_probability:
             raise PadlessError("The tokenizer has no EOS token to end documents with. Set `eos_token_id`.")
+        self._special_tokens = SpecialTokens(config.special_tokens, tokenizer, self._eos)
 
     def _check_token_id(self, key: str, given: int | None, tokenizer_id: int | None) -> None:
         if given is None:
@@ -73,6 +76,8 @@ class TextEncoder(Encoder):
         if rows:
             first_row, first_fields = rows[0]
             if isinstance(first_fields, DocumentBounds):
+                if first_fields.is_cut_by_list:
+                    note_correction("documents end where the array's sidecar or index says")
                 return self._encode_in_place(first_fields["bounds"], first_row, file, name)
         return self._encode_rows(rows, file, name)
 
@@ -94,7 +99,7 @@ class TextEncoder(Encoder):
             if len(content) == 0:
                 row_log.note(file, row, "dropped", 0, "it is empty")
             elif isinstance(content, str):
-                ids = next(tokenised)
+                ids = self.tokenizer.without_second_bos(next(tokenised))
                 if self._eos is not None and ids[-1:] != [self._eos]:
                     ids.append(self._eos)
                 token_lists.append(ids)
@@ -116,7 +121,7 @@ class TextEncoder(Encoder):
                 if fields.get(name) is not None:
                     return self.tokenizer.checked_ids(fields[name], name, self.config.token_encoding_type)
         text = check_text(text_of(fields, text_field))
-        return text if text.strip() else np.empty(0, np.int64)
+        return self._special_tokens.in_document(text) if text.strip() else np.empty(0, np.int64)
 
     def _make_records(
         self, bounds: np.ndarray, rows: np.ndarray, starts: np.ndarray, file: int, name: str, row_log: RowLog
