@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from composer.core import Callback, Event, State
-from composer.loggers import Logger
 from llmfoundry import registry
 from llmfoundry.callbacks import HuggingFaceCheckpointer
 
@@ -11,6 +9,8 @@ from padless.config.values import YamlMapping
 from padless.integrations.composer.exports import Export
 
 if TYPE_CHECKING:
+    from composer.core import State
+    from composer.loggers import Logger
     from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 _NAME = "padless_export"
@@ -25,21 +25,19 @@ def add_export_callback(callbacks: YamlMapping) -> None:
         callbacks[_NAME] = {key: keys[key] for key in shared if key in keys}
 
 
-class FoundryExport(Callback):
+class FoundryExport(Export):
     """This callback stands beside Foundry's checkpointer, and fills the hooks that it has for subclasses."""
 
     def __init__(
         self, save_folder: str, huggingface_folder_name: str = "ba{batch}", overwrite: bool | None = None
     ) -> None:
-        self._export = Export(save_folder, huggingface_folder_name, overwrite)
+        super().__init__(save_folder, huggingface_folder_name, overwrite)
         self._generation_config: GenerationConfig | None = None
 
-    def run_event(self, event: Event, state: State, logger: Logger) -> None:
-        if event == Event.INIT:
-            for callback in state.callbacks:
-                if isinstance(callback, HuggingFaceCheckpointer):
-                    self._fill_hooks(callback)
-        self._export.run_event(event, state)
+    def init(self, state: "State", logger: "Logger") -> None:
+        for callback in state.callbacks:
+            if isinstance(callback, HuggingFaceCheckpointer):
+                self._fill_hooks(callback)
 
     def _fill_hooks(self, checkpointer: HuggingFaceCheckpointer) -> None:
         stock_transform = checkpointer.transform_model_and_tokenizer
@@ -48,10 +46,10 @@ class FoundryExport(Callback):
         def transform(
             model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
         ) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
-            self._generation_config = self._export.generation_config(model)
-            return stock_transform(model, self._export.tokenizer(tokenizer))
+            self._generation_config = self.generation_config(model)
+            return stock_transform(model, self.tokenizer(tokenizer))
 
-        def save(state: State, logger: Logger, save_dir: str) -> None:
+        def save(state: "State", logger: "Logger", save_dir: str) -> None:
             if self._generation_config:
                 self._generation_config.save_pretrained(save_dir)
             stock_save(state, logger, save_dir)

@@ -6,7 +6,8 @@ import os
 from typing import TYPE_CHECKING
 
 import numpy as np
-from composer.core import Event, State
+from composer.core import Callback, Event, State
+from composer.loggers import Logger
 
 from padless.batching.metadata import METADATA
 from padless.batching.rank_batches import RankBatches
@@ -25,10 +26,10 @@ if TYPE_CHECKING:
 _FIRST_ROWS = 64
 
 
-class Export:
+class Export(Callback):
     """This gives an export the chat template and stop tokens of training, and keeps it off another run's export.
 
-    The callback passes every event to `run_event`. The tokenizer and the model of the run are never changed.
+    The tokenizer and the model of the run are never changed.
     """
 
     def __init__(self, save_folder: str, folder_name: str, overwrite: bool | None) -> None:
@@ -37,8 +38,9 @@ class Export:
         self._batches: RankBatches | None = None
         self._has_met_chats: bool | None = None  # In data that is tokenised as it is read. None before any step.
 
-    def run_event(self, event: Event, state: State) -> None:
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
         """Check the folder before training, and note whether chats are trained."""
+        super().run_event(event, state, logger)
         self._guard.run_event(event, state)
         if event in (Event.AFTER_LOAD, Event.FIT_START):
             # With `only_hf_checkpoint` there is no fit, and only the step that was loaded is saved.

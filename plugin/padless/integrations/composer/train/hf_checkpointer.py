@@ -41,7 +41,7 @@ class HuggingFaceCheckpointer(Callback):
         self._last_step = -1
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
-        self._export.run_event(event, state)
+        self._export.run_event(event, state, logger)
         if state.get_elapsed_duration() is not None and self._is_due(state, event):
             self.save(state)
 
