@@ -101,7 +101,7 @@ _REPLACEMENTS: dict[str, object] = {
 class _DataUnpickler(pickle._Unpickler):
     """This builds plain data, and the `allowed` classes. It tells `on_unknown` of any other, and skips it."""
 
-    dispatch: ClassVar = dict(pickle._Unpickler.dispatch)  # type: ignore[misc]
+    dispatch: ClassVar[dict[int, Callable[..., None]]] = dict(pickle._Unpickler.dispatch)
     stack: list[Unpickled]
     allowed: ClassVar[dict[str, object]]
     on_unknown: ClassVar[Callable[[str], None]]
@@ -132,7 +132,7 @@ class _DataUnpickler(pickle._Unpickler):
             type(self).on_unknown("numpy.ndarray")
             self.stack[-2:] = [Skipped()]
         else:
-            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+            super().load_build()  # type: ignore[misc]  # The stubs leave it out.
 
     dispatch[pickle.BUILD[0]] = _set_state
 
@@ -158,7 +158,7 @@ def _check_archive(file: _File) -> None:
         start = stream.tell()
         is_zip = stream.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
         stream.seek(start)
-        if not is_zip or "constants.pkl" in torch._C.PyTorchFileReader(stream).get_all_records():
+        if not is_zip or torch.serialization._is_torchscript_zip(torch._C.PyTorchFileReader(stream)):
             raise pickle.UnpicklingError("it is not an archive of `torch.save`")
         stream.seek(start)
 
