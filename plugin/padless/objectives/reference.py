@@ -12,6 +12,7 @@ from typing import TypedDict, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from typing_extensions import NotRequired
 
 from padless.batching.rank_batches import RankBatches, resumed_loaders
@@ -203,7 +204,8 @@ def _dtypes(live: LiveModel) -> tuple[torch.dtype | None, torch.dtype | None, to
 
 def _fsdp2_dtypes(live: LiveModel) -> list[torch.dtype]:
     """Return the types in which FSDP2 computes, and passes on what a layer gives."""
-    policies = [module._get_fsdp_state()._mp_policy for module in live.root.modules() if hasattr(module, "unshard")]
+    modules: list[object] = list(live.root.modules())
+    policies = [module._get_fsdp_state()._mp_policy for module in modules if isinstance(module, FSDPModule)]
     dtypes = {dtype for policy in policies for dtype in (policy.param_dtype, policy.output_dtype)}
     return sorted(dtypes - {None}, key=str)
 

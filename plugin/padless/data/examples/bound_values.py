@@ -57,7 +57,7 @@ def _parts_of(value: object) -> list[object] | None:
     if inspect.isroutine(value) or inspect.isclass(value):
         if not inspect.isfunction(value) or not _is_users(value):
             return [value.__name__]
-        parts = [value.__name__, value.__defaults__, value.__kwdefaults__]
+        parts: list[object] = [value.__name__, value.__defaults__, value.__kwdefaults__]
         with contextlib.suppress(OSError):  # Code that was typed at a prompt has no source.
             parts.append(inspect.getsource(value))
         for cell in value.__closure__ or ():
