@@ -74,8 +74,10 @@ class Backbone(ABC):
         return self.head(), "forward", replacement
 
     def has_plain_head(self) -> bool:
-        """Tell whether the head is one matrix product, on the device of the hidden states."""
-        return type(self.head()).forward is nn.Linear.forward and not hasattr(self.inner, "hf_device_map")
+        """Tell whether the head is one matrix product. A hook of accelerate may do no more than move its input."""
+        hook = getattr(self.head(), "_hf_hook", None)
+        only_moves_input = hook is None or (type(hook).__name__ == "AlignDevicesHook" and not hook.offload)
+        return type(self.head()).forward is nn.Linear.forward and only_moves_input
 
     def logit_rules(self) -> tuple[LogitRules, list[Patch]]:
         """Return what the model does after its head, and the patches that stop it from doing so."""

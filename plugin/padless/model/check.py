@@ -12,14 +12,16 @@ from torch.nn import functional
 
 from padless.batching.flat import Batch, flat_bounds
 from padless.batching.layout import HostCopy, Layout, LayoutOptions
-from padless.batching.tree import Tree
-from padless.model.attention.reference import TOLERANCES, kernel_error
+from padless.model.attention.attend import TreeHandle
+from padless.model.attention.by_node import ByNode
+from padless.model.attention.kernel_check import find_faulty_kernels
 from padless.model.backbone import Backbone
-from padless.model.device import autocast_dtype, is_out_of_memory, is_sharded, to_device
+from padless.model.device import is_dtensor, is_out_of_memory, is_sharded, to_device, whole_tensor
 from padless.model.flat_pass import run_pass
 from padless.model.heads import ChunkedLossHead, LogitsHead
 from padless.model.inputs import FlatInputs, targets_of
 from padless.model.patching import Patch, patched_attributes
+from padless.model.precision import rounding_step, without_fp8
 from padless.util.errors import PadlessError, warn_once
 
 _LENGTHS = [12, 7, 11]
@@ -34,6 +36,7 @@ class Abilities(NamedTuple):
 
     shares_prefixes: bool
     why_not_chunk: str | None  # None if the loss can be computed a chunk of logits at a time.
+    faulty_kernels: frozenset[str] = frozenset()  # The names of the attention kernels that must not be used.
 
 
 class _Result(NamedTuple):
@@ -45,6 +48,9 @@ class _Distances(NamedTuple):
     logits: float
     gradients: float
 
+    def are_within(self, tolerances: "_Distances") -> bool:
+        return self.logits <= tolerances.logits and self.gradients <= tolerances.gradients
+
 
 def check(backbone: Backbone, model: nn.Module, device: torch.device, token_multiple: int) -> Abilities:
     """Refuse a model that leaks, and say which shortcuts are exact. The check draws no random number."""
@@ -53,7 +59,7 @@ def check(backbone: Backbone, model: nn.Module, device: torch.device, token_mult
     patches += [(module, "checkpoint_fn", _call) for module in modules if "checkpoint_fn" in vars(module)]
     backbone.undo_fall_back()
     try:
-        with torch.inference_mode(False), patched_attributes(*patches):
+        with torch.inference_mode(False), patched_attributes(*patches), without_fp8(model):
             return _find_abilities(backbone, _Comparison(backbone, model, device, token_multiple))
     finally:
         torch.clear_autocast_cache()  # It holds copies of the weights that lead no gradient back.
@@ -94,17 +100,25 @@ class _Comparison:
         self._sequences[2][:_COMMON_PREFIX] = self._sequences[0][:_COMMON_PREFIX]
         # A backward pass of its own would upset FSDP. There, only that of the attention kernel is checked.
         self._checks_gradients = not is_sharded(model)
+        self._kernel_faults: dict[str, str] = {}  # By the kernel's name.
+        self._is_head_parallel = False
 
     def run(self) -> Abilities:
         with patched_attributes(*self._backbone.shrunk_limits()):
             return self._compare()
 
     def _compare(self) -> Abilities:
-        together, inputs = self._run_together(self._sequences)
-        self._logit_type = together.logits[0].dtype  # FSDP may compute in another type than that of its weights.
+        # The plain kernel runs anywhere, so it shows which calls the model makes before any other kernel is trusted.
+        plain, inputs = self._run_together(self._sequences, uses_plain_kernel=True)
+        self._check_logits_are_whole(plain)
+        # FSDP may compute in another type than that of its weights, which the logits show.
+        self._rounding_step = rounding_step(self._model, self._device, plain.logits[0].dtype)
+        self._kernel_faults = find_faulty_kernels(inputs.handle.calls, self._rounding_step)
         alone = self._run_alone()
         noise = self._measure_noise(alone, inputs.layout)
         tolerances = _Distances(*np.maximum(_LEAST_TOLERANCE, _NOISE_FACTOR * np.array(noise)))
+        is_plain_exact = self._distances(alone, plain, inputs.layout).are_within(tolerances)
+        together = self._run_with_sound_kernels(alone, tolerances) if is_plain_exact else self._run_unshared()
         self._check_for_leak(together, noise.logits)
         distances = self._distances(alone, together, inputs.layout)
         for name, distance, tolerance in zip(_Distances._fields, distances, tolerances, strict=True):
@@ -112,14 +126,38 @@ class _Comparison:
                 raise NotImplementedError(
                     f"the {name} of a flat row are {distance:.1%} away from those of its examples alone"
                 )
-        self._check_kernels(inputs)
         shares_prefixes = not self._backbone.why_never_share() and self._is_sharing_exact(alone, tolerances)
         why_not_chunk = self._why_not_chunk(together.logits) if self._backbone.predicts_tokens else None
-        return Abilities(shares_prefixes, why_not_chunk)
+        for fault in self._kernel_faults.values():
+            warn_once(f"The next attention kernel is used, which may be slower, since {fault}.")
+        return Abilities(shares_prefixes, why_not_chunk, frozenset(self._kernel_faults))
+
+    def _check_logits_are_whole(self, result: _Result) -> None:
+        if not (self._is_head_parallel and self._backbone.predicts_tokens):
+            return
+        width = result.logits[0].shape[-1]
+        if width < getattr(self._backbone.head(), "out_features", width):
+            raise PadlessError(
+                f"The tensor-parallel head gives this rank the logits of only {width} tokens, and the loss needs all. "
+                "Shard it with `ColwiseParallel(output_layouts=Replicate())`, or with `use_local_output=False`."
+            )
+
+    def _run_unshared(self) -> _Result:
+        return self._run_together(self._sequences)[0]
+
+    def _run_with_sound_kernels(self, alone: _Result, tolerances: _Distances) -> _Result:
+        """Run a model that is exact with the plain kernel, and give up each kernel with which it is not."""
+        while True:
+            together, inputs = self._run_together(self._sequences)
+            suspects = {call.kernel.name for call in inputs.handle.calls} - {ByNode.name}
+            if not suspects or self._distances(alone, together, inputs.layout).are_within(tolerances):
+                return together
+            for name in suspects:
+                self._kernel_faults[name] = f"the attention kernel `{name}` changes this model's results"
 
     def _measure_noise(self, alone: _Result, layout: Layout) -> _Distances:
         """Move the embeddings by one step of rounding. What that does to the results is the model's own noise."""
-        step = self._precision()
+        step = self._rounding_step
 
         def nudge(embedded: Tensor) -> Tensor:
             signs = torch.arange(embedded.numel(), device=embedded.device).view(embedded.shape) % 3 - 1
@@ -141,36 +179,17 @@ class _Comparison:
                 "changing one example of a flat row changes the logits of the next, so attention leaks"
             )
 
-    def _check_kernels(self, inputs: FlatInputs) -> None:
-        """Check both passes of each kernel that the model called, in its shapes, on a tree that spans several tiles."""
-        tree = Tree([150, 290, 40], [0, 130, 0])
-        for (kernel, heads, key_heads, size, dtype, *_), options in inputs.handle.calls.items():
-            error = kernel_error(
-                tree,
-                options._replace(scale=size**-0.5),
-                heads=heads,
-                key_heads=key_heads,
-                size=size,
-                dtype=dtype,
-                device=self._device,
-                kernel=kernel,
-            )
-            if not error <= max(TOLERANCES[dtype], 4 * self._precision()):
-                raise NotImplementedError(f"the attention kernel `{kernel.name}` is {error:.1%} off on this device")
-
     def _is_sharing_exact(self, alone: _Result, tolerances: _Distances) -> bool:
         shared, inputs = self._run_together(self._sequences, shares_prefixes=True)
         distances = self._distances(alone, shared, inputs.layout)
         # Most of the last sequence is prefix, so a median over all of it would hide a fault in its branch.
         branch_distance = _distance([alone.logits[2][_COMMON_PREFIX:]], [shared.logits[2][_COMMON_PREFIX:]])
-        return bool(
-            distances.logits <= tolerances.logits
-            and distances.gradients <= tolerances.gradients
-            and branch_distance <= tolerances.logits
-        )
+        return bool(distances.are_within(tolerances) and branch_distance <= tolerances.logits)
 
     @torch.no_grad()
     def _why_not_chunk(self, logits: list[Tensor]) -> str | None:
+        if self._is_head_parallel:
+            return "the model's head is tensor-parallel"
         if not self._backbone.has_plain_head():
             return "the model's head is not a plain linear layer"
         batch = self._batch(self._sequences)
@@ -193,7 +212,7 @@ class _Comparison:
         mean_error = (chunked.loss_sum / len(expected) - expected.mean()).abs()
         largest_error = torch.maximum((chunked.losses - expected).abs().max(), mean_error)
         # A loss is a difference of logits, so it is as rough as the largest of them.
-        tolerance = max(_LEAST_TOLERANCE / 10, 2 * self._precision()) * before_targets.abs().max().clamp(min=1)
+        tolerance = max(_LEAST_TOLERANCE / 10, 2 * self._rounding_step) * before_targets.abs().max().clamp(min=1)
         return None if largest_error <= tolerance else _CHANGES_ITS_LOGITS
 
     def _distances(self, alone: _Result, other: _Result, layout: Layout) -> _Distances:
@@ -219,20 +238,32 @@ class _Comparison:
         return _Result(logits, torch.cat(gradients) if gradients else None)
 
     def _run_together(
-        self, sequences: list[np.ndarray], *, shares_prefixes: bool = False
+        self, sequences: list[np.ndarray], *, shares_prefixes: bool = False, uses_plain_kernel: bool = False
     ) -> tuple[_Result, FlatInputs]:
         with torch.set_grad_enabled(self._checks_gradients):
             inputs = self._inputs(self._batch(sequences), shares_prefixes=shares_prefixes)
+        if uses_plain_kernel:
+            inputs.handle = TreeHandle(inputs.layout.tree, ByNode())
         head = LogitsHead(self._backbone, to_device(inputs.layout.computed_index, self._device))
-        result = self._differentiate(lambda: run_pass(self._backbone, self._model, inputs, head).from_head, sequences)
-        return result, inputs
+
+        def call_head(hidden: Tensor) -> Tensor:
+            # FSDP2's weights are plain tensors by now, so only tensor parallelism leaves a `DTensor`.
+            self._is_head_parallel = is_dtensor(getattr(self._backbone.head(), "weight", None))
+            return head(hidden)
+
+        def forward() -> Tensor:
+            return head.logits_in(run_pass(self._backbone, self._model, inputs, call_head).from_head)
+
+        return self._differentiate(forward, sequences), inputs
 
     def _batch(self, sequences: list[np.ndarray]) -> Batch:
         return {"input_ids": torch.from_numpy(np.concatenate(sequences))[None], **flat_bounds(self._lengths)}
 
     def _inputs(self, batch: Batch, *, shares_prefixes: bool) -> FlatInputs:
         options = LayoutOptions(shares_prefixes, self._token_multiple, self._backbone.longest_sharing)
-        return FlatInputs(batch["input_ids"], HostCopy(batch).layout(options), self._device)
+        inputs = FlatInputs(batch["input_ids"], HostCopy(batch).layout(options), self._device)
+        inputs.handle.faulty_kernels = frozenset(self._kernel_faults)
+        return inputs
 
     def _differentiate(self, forward: Callable[[], Tensor], sequences: list[np.ndarray]) -> _Result:
         """Call `forward`, and take a loss's gradient for the embedded tokens. No weight gets a gradient."""
@@ -243,11 +274,11 @@ class _Comparison:
             return leaves[-1].clone()
 
         with self._changing_embeddings(make_leaf), torch.set_grad_enabled(self._checks_gradients):
-            logits, gradient = forward()[0], None
+            logits, gradient = whole_tensor(forward())[0].to(self._device), None
             if self._checks_gradients:
                 next_tokens = np.concatenate([np.roll(sequence, -1) for sequence in sequences]) % logits.shape[-1]
                 loss = functional.cross_entropy(logits.float(), to_device(next_tokens, logits.device), reduction="sum")
-                gradient = torch.autograd.grad(loss, leaves[0])[0].flatten(0, 1).float()
+                gradient = torch.autograd.grad(loss, leaves[0])[0].flatten(0, 1).to(self._device, torch.float32)
         return _Result(list(logits.detach().split([len(sequence) for sequence in sequences])), gradient)
 
     @contextlib.contextmanager
@@ -258,14 +289,6 @@ class _Comparison:
 
         with self._backbone.inner.get_input_embeddings().register_forward_hook(hook):
             yield
-
-    def _precision(self) -> float:
-        """Return the relative step between neighbouring numbers, in the roughest type that the model computes in."""
-        dtypes = {weight.dtype for weight in self._model.parameters() if weight.is_floating_point()}
-        dtypes |= {autocast_dtype(self._device) or torch.float32, self._logit_type}
-        if self._device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32:
-            dtypes.add(torch.float16)  # TF32 has as many digits.
-        return min(max(torch.finfo(dtype).eps for dtype in dtypes), torch.finfo(torch.bfloat16).eps)
 
 
 def _distance(expected: list[Tensor], actual: list[Tensor]) -> float:

@@ -1,10 +1,13 @@
 """Devices, precisions and sharding, as the model's code asks about them."""
 
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -33,6 +36,27 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
 def is_sharded(model: nn.Module) -> bool:
     """Tell whether FSDP, of either version, manages any part of the model."""
     return any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Tell whether this is a `DTensor`, without that class's slow import."""
+    return hasattr(tensor, "device_mesh")
+
+
+def whole_tensor(tensor: Tensor) -> Tensor:
+    """Gather a `DTensor` into a plain tensor, with its gradient. A plain tensor is returned as it is."""
+    return cast("DTensor", tensor).full_tensor() if is_dtensor(tensor) else tensor
+
+
+def select_tokens(hidden: Tensor, index: Tensor) -> Tensor:
+    """Return `hidden[:, index]`, where the hidden states may be on another device or be a `DTensor`."""
+    if not is_dtensor(hidden):
+        return hidden[:, index.to(hidden.device)]
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = cast(DTensor, hidden).device_mesh
+    selected = select_tokens(whole_tensor(hidden), index)
+    return DTensor.from_local(selected, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
 def whole_weights(model: nn.Module) -> dict[str, Tensor]:

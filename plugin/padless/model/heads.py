@@ -4,14 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from padless.model.backbone import Backbone
-from padless.model.device import at_least_fp32
+from padless.model.device import at_least_fp32, select_tokens, whole_tensor
 from padless.model.inputs import Targets
 from padless.model.loss import chunked_loss
 from padless.model.patching import Patch
+from padless.model.precision import FP8_TOKEN_MULTIPLE, has_fp8_layers
 
 
 class HeadOutput(NamedTuple):
@@ -42,12 +44,21 @@ class LogitsHead(Head):
 
     def __init__(self, backbone: Backbone, computed_index: Tensor) -> None:
         self._forward, self._computed_index = backbone.head_forward(), computed_index
+        self._filler_count = -len(computed_index) % FP8_TOKEN_MULTIPLE if has_fp8_layers(backbone.head()) else 0
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self._forward(hidden[:, self._computed_index])
+        index = self._computed_index
+        if self._filler_count:  # Copies of a real token leave FP8's scale as it is.
+            index = torch.cat([index, index[-1:].expand(self._filler_count)])
+        return self._forward(select_tokens(hidden, index))
 
     def read(self, from_model: Tensor) -> HeadOutput:
-        return HeadOutput(logits=from_model)
+        return HeadOutput(logits=self.logits_in(from_model))
+
+    def logits_in(self, from_model: Tensor) -> Tensor:
+        """Return the chosen tokens' logits, as a plain tensor on the device of the inputs."""
+        logits = whole_tensor(from_model).to(self._computed_index.device)
+        return logits[:, : -self._filler_count] if self._filler_count else logits
 
 
 class WholeLossHead(LogitsHead):
@@ -58,12 +69,13 @@ class WholeLossHead(LogitsHead):
         self._targets, self._is_summed = targets, is_summed
 
     def read(self, from_model: Tensor) -> HeadOutput:
-        logits = from_model[0].to(at_least_fp32(from_model.dtype))
-        losses = functional.cross_entropy(logits, self._targets.tokens, reduction="none")
+        logits = self.logits_in(from_model)
+        exact_logits = logits[0].to(at_least_fp32(logits.dtype))
+        losses = functional.cross_entropy(exact_logits, self._targets.tokens, reduction="none")
         if not self._is_summed:
-            return HeadOutput(from_model, losses)
+            return HeadOutput(logits, losses)
         weighted = losses if self._targets.weights is None else losses * self._targets.weights
-        return HeadOutput(from_model, losses.detach(), weighted.sum())
+        return HeadOutput(logits, losses.detach(), weighted.sum())
 
 
 class ChunkedLossHead(Head):
@@ -76,15 +88,18 @@ class ChunkedLossHead(Head):
 
     def __call__(self, hidden: Tensor) -> Tensor:
         linear, targets = self._backbone.head(), self._targets
-        differentiable, self._losses, self._is_right = chunked_loss(
-            hidden[:, targets.predicted_at][0],
-            cast(Tensor, linear.weight),
+        weight = cast(Tensor, linear.weight)  # A `device_map` may have put it on any device.
+        target_weights = targets.weights if self._is_summed else None
+        results = chunked_loss(
+            select_tokens(hidden, targets.predicted_at)[0].to(weight.device),
+            weight,
             getattr(linear, "bias", None),
-            targets.tokens,
+            targets.tokens.to(weight.device),
             self._logit_rules,
-            targets.weights if self._is_summed else None,
+            None if target_weights is None else target_weights.to(weight.device),
             is_summed=self._is_summed,
         )
+        differentiable, self._losses, self._is_right = (result.to(targets.tokens.device) for result in results)
         # The loss leaves the model as its `logits`, so that FSDP's backward hook is attached to it.
         return differentiable.reshape(1, -1, 1).clone()
 

@@ -15,11 +15,9 @@ from padless.model.flat_pass import PassOutput, run_pass
 from padless.model.heads import ChunkedLossHead, Head, LogitsHead, WholeLossHead
 from padless.model.inputs import FlatInputs, Targets, host_copy_of, metadata_of, targets_of
 from padless.model.patching import other_checkpoints
+from padless.model.precision import FP8_TOKEN_MULTIPLE, has_fp8_layers
 from padless.model.scores import Needs, Scores
 from padless.util.errors import PadlessError, warn_once
-
-FP8_TOKEN_MULTIPLE = 16
-_FP8_PACKAGES = ("transformer_engine", "torchao.float8")
 
 Sharing = bool | Literal["always"]
 
@@ -47,7 +45,7 @@ class Scorer:
 
     def run_check(self, model: nn.Module, device: torch.device) -> Abilities:
         """All ranks call this together, once the model is on its device, sharded and in its precision."""
-        if any(type(module).__module__.startswith(_FP8_PACKAGES) for module in model.modules()):
+        if has_fp8_layers(model):
             self.token_multiple = FP8_TOKEN_MULTIPLE
         self.backbone.checkpoint_patches = []
         self.abilities = check(self.backbone, model, device, self.token_multiple)
@@ -113,6 +111,7 @@ class Scorer:
                 "memory than its budget. Give `Steps` this `model`, or `share_prefixes=False`."
             )
         inputs = FlatInputs(batch["input_ids"], layout, device)
+        inputs.handle.faulty_kernels = abilities.faulty_kernels
         targets = targets_of(batch, layout, device)
         head: Head
         if needs == "score":

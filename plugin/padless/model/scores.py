@@ -8,7 +8,7 @@ from torch import Tensor
 
 from padless.batching.layout import HostCopy
 from padless.batching.metadata import BatchMetadata
-from padless.model.device import to_device
+from padless.model.device import at_least_fp32, to_device
 from padless.model.heads import HeadOutput
 from padless.model.inputs import Targets
 from padless.util.errors import PadlessError
@@ -16,6 +16,8 @@ from padless.util.errors import PadlessError
 # What a pass computes with a gradient: the targets' summed cross-entropy, each target's log-probability, or a
 # classifier's output for each sequence.
 Needs = Literal["sum", "logprobs", "score"]
+
+_SUM_GRIDS = (2.0**-6, 2.0**-16)  # fp32 holds every multiple of these up to 262,144 and 256.
 
 
 class Scores:
@@ -112,6 +114,19 @@ class Scores:
 
 
 def sum_by_sequence(values: Tensor, sequence: Tensor, sequence_count: int) -> Tensor:
-    """Add up the targets' values in float64, since a loss may be a small difference of long sums."""
-    sums = values.new_zeros(sequence_count, dtype=torch.float64)
-    return sums.index_add(0, sequence, values.double()).to(values.dtype)
+    """Add up each sequence's values to the last digit, since a loss may be a small difference of long sums.
+
+    Apple's GPUs have no float64. So each value is split into parts on fixed grids, whose sums are exact in fp32 in
+    any order, and a small remainder, which carries the gradient.
+    """
+    remainder = values.to(at_least_fp32(values.dtype))
+    parts = []
+    for grid in _SUM_GRIDS:
+        part = ((remainder.detach() / grid).round() * grid).nan_to_num(0, 0, 0)
+        parts.append(part)
+        remainder = remainder - part
+    zeros = remainder.new_zeros(sequence_count)
+    sums = zeros.index_add(0, sequence, remainder)
+    for part in reversed(parts):
+        sums = sums + zeros.index_add(0, sequence, part)
+    return sums.to(values.dtype)

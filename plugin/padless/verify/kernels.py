@@ -9,6 +9,7 @@ from padless.batching.tree import Tree
 from padless.model.attention import attend
 from padless.model.attention.options import AttentionOptions, Kernel
 from padless.model.attention.reference import TOLERANCES, kernel_error
+from padless.model.precision import without_tf32
 from padless.verify.table import Result, failure
 
 
@@ -58,7 +59,9 @@ def check_kernels(device: torch.device) -> Iterator[Result]:
     """Test each kernel in each dtype, on the cases that it supports on this device."""
     for kernel in attend.KERNELS:
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            yield from _check_kernel(kernel, dtype, device)
+            with without_tf32(device):  # TF32 would miss fp32's tolerance, and blur the reference.
+                results = list(_check_kernel(kernel, dtype, device))
+            yield from results
 
 
 def _check_kernel(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> Iterator[Result]:

@@ -23,7 +23,8 @@ from padless.model.flops import Flops
 from padless.model.hugging_face.modules import freeze_other_modalities
 from padless.model.hugging_face.scoring import backbone_of
 from padless.model.objective import CrossEntropy, LiveModel, Objective, check_takes_padded_batches, compute_loss
-from padless.model.scorer import FP8_TOKEN_MULTIPLE, Scorer, Sharing
+from padless.model.precision import FP8_TOKEN_MULTIPLE
+from padless.model.scorer import Scorer, Sharing
 from padless.util.labels import IGNORED
 
 if TYPE_CHECKING:

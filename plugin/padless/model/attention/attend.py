@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 import torch
@@ -28,6 +29,7 @@ class CallSignature(NamedTuple):
     key_heads: int
     size: int
     dtype: torch.dtype
+    device: torch.device
     window: int | None
     chunk: int | None
     softcap: float | None
@@ -47,12 +49,13 @@ class TreeHandle:
     """A tree, as `attend` takes it. A compiled graph takes only tensors, so it finds the tree by the tensor `id`.
 
     Whoever compiles must keep the handle until the backward pass is over. Without a `kernel`, each call gets the
-    fastest that supports it.
+    fastest that supports it and is not named in `faulty_kernels`.
     """
 
     def __init__(self, tree: Tree, kernel: Kernel | None = None) -> None:
         self.tree = tree
         self._kernel = kernel
+        self.faulty_kernels: Collection[str] = ()
         self.calls: dict[CallSignature, AttentionOptions] = {}  # The start-up check tests each of these.
         handle_id = next(_handle_ids)
         self.id = torch.tensor(handle_id, device="cpu")
@@ -66,11 +69,10 @@ class TreeHandle:
         if options.chunk and options.chunk >= self.tree.longest:
             options = options._replace(chunk=None)
         query, key, value = map(_with_contiguous_heads, (inputs.query, inputs.key, inputs.value))
-        kernel = self._kernel or _fastest_kernel(query, options)
+        kernel = self._kernel or _fastest_kernel(query, options, self.faulty_kernels)
         _, key_heads, size = key.shape
-        signature = CallSignature(
-            kernel, query.shape[1], key_heads, size, query.dtype, options.window, options.chunk, options.softcap
-        )
+        limits = options.window, options.chunk, options.softcap
+        signature = CallSignature(kernel, query.shape[1], key_heads, size, query.dtype, query.device, *limits)
         self.calls[signature] = options
         seed = 0 if inputs.seed is None else int(inputs.seed)
         return kernel, KernelCall(query, key, value, self.tree, options, seed)
@@ -80,8 +82,11 @@ def _with_contiguous_heads(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _fastest_kernel(query: Tensor, options: AttentionOptions) -> Kernel:
-    return next(kernel for kernel in KERNELS if kernel.supports(query, options))
+def _fastest_kernel(query: Tensor, options: AttentionOptions, faulty_kernels: Collection[str]) -> Kernel:
+    for kernel in KERNELS:
+        if kernel.name not in faulty_kernels and kernel.supports(query, options):
+            return kernel
+    raise NotImplementedError("every attention kernel that suits it has failed the start-up check")
 
 
 def attend(

@@ -9,7 +9,7 @@ from torch import Tensor
 from padless.batching.tree import Tree
 from padless.model.attention.attend import TreeHandle, attend
 from padless.model.attention.options import AttentionOptions, Kernel
-from padless.model.device import without_autocast
+from padless.model.device import to_device, without_autocast
 
 # The relative error that rounding explains, in a kernel's output or in any of its gradients.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-4}
@@ -66,7 +66,7 @@ def kernel_error(
     def by_definition(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         branches = []
         for path, common in zip(tree.paths, tree.common.tolist(), strict=True):
-            index = torch.from_numpy(path)
+            index = to_device(path, device)
             branches.append(attend_alone(query[index], key[index], value[index], options, sinks)[common:])
         return torch.cat(branches)
 
