@@ -41,7 +41,8 @@ def test_a_state_resumes_in_its_order(numbers, run):
 
 
 def test_a_predictions_file_scores_as_it_did():
-    assert ask("score", FOLDER / "predictions.jsonl") == {"token_f1": 0.75, "exact_match": 0.5, "loss": 2.5, "rows": 2}
+    scores = {"token_f1": 0.75, "exact_match": 0.5, "loss": 2.5, "rows": 2}
+    assert ask("score", FOLDER / "predictions.jsonl") == {**scores, "prompt_truncated": 0}
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: str(run["keys"]))
