@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from padless import FlatModel, PadlessError
+from helpers import pairs, write_rows
+from padless import FlatDPO, FlatModel, PadlessError, Steps
 from padless.model.attention import attend
 from padless.model.attention.by_node import ByNode, FusedOnCpu
 from padless.model.precision import rounding_step, without_tf32
@@ -302,6 +303,18 @@ def test_nothing_is_computed_in_float64(monkeypatch, objective):
     with RefusesFloat64():
         output = assert_same_as_alone(FlatModel(model, objective=objective), reference, RELATED)
     assert output.computed_tokens == SHARED_TOKENS
+
+
+def test_dpo_computes_nothing_in_float64(numbers):
+    rows = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "7 7"} for row in pairs(4)]
+    steps = Steps("preference", numbers, {"path": write_rows("a.jsonl", rows), "max_seq_len": 32}, global_batch_size=4)
+    model = FlatDPO(tiny_model("llama"))
+    ((microbatch,),) = steps
+    with RefusesFloat64():
+        model.compute_reference(steps)
+        loss = model(microbatch).loss
+        loss.backward()
+    torch.testing.assert_close(loss, torch.tensor(2.0).log())
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1.0, 8.0])
