@@ -51,14 +51,15 @@ test-core: .venv-core/.ready
 	.venv-core/bin/pytest $(PYTEST) -m "not sweep" $(CORE_TESTS)
 
 test-composer: .venv-composer/.ready
-	.venv-composer/bin/pytest $(PYTEST) tests/under_composer/test_train.py
+	.venv-composer/bin/pytest $(PYTEST) -m "not sweep" tests/under_composer/test_train.py tests/under_composer/test_wrapper.py
 
-# Rewrites the list of architectures, and runs the tests on every architecture and chat template.
-models: setup .venv-core/.ready
+# Rewrites the list of architectures, and runs the tests on every architecture, method of PEFT and chat template.
+models: setup .venv-core/.ready .venv-composer/.ready
 	$(BIN)/python tests/architectures.py
 	.venv-core/bin/python tests/architectures.py
 	$(BIN)/pytest $(PYTEST) -m sweep
 	.venv-core/bin/pytest $(PYTEST) -m sweep $(CORE_TESTS)
+	.venv-composer/bin/pytest $(PYTEST) -m sweep tests/under_composer/test_wrapper.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -17,6 +15,7 @@ from transformers import (
     PretrainedConfig,
 )
 
+from padless.cli.meta_weights import weights_on_meta
 from padless.config.model import ModelKeys
 from padless.config.values import YamlMapping, YamlValue
 from padless.model.remote_code import HubOptions, explain_remote_code, keep_hub_options
@@ -64,11 +63,21 @@ def with_adapter(model: PreTrainedModel, keys: ModelKeys) -> PreTrainedModel:
     if keys.pretrained_lora_id_or_path:
         from peft import PeftModel
 
-        return PeftModel.from_pretrained(model, keys.pretrained_lora_id_or_path, is_trainable=True).to(dtype)
+        return _cast_weights(
+            PeftModel.from_pretrained(model, keys.pretrained_lora_id_or_path, is_trainable=True), dtype
+        )
     if lora_config:
         from peft import get_peft_model
 
-        return get_peft_model(model, lora_config).to(dtype)
+        return _cast_weights(get_peft_model(model, lora_config), dtype)
+    return model
+
+
+def _cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """Give all weights one dtype, as FSDP needs. `model.to` would round the buffers too, such as RoPE's frequencies."""
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(dtype)
     return model
 
 
@@ -85,7 +94,7 @@ def _load_base_model(keys: ModelKeys, *, has_weights: bool) -> PreTrainedModel:
     _override(config, overrides, "model.config_overrides")
     if keys.pretrained and has_weights:
         return auto_class.from_pretrained(name, config=config, **options, **hub_options)
-    with contextlib.nullcontext() if has_weights else _weights_on_meta():
+    with contextlib.nullcontext() if has_weights else weights_on_meta():
         model = auto_class.from_config(config, **options, trust_remote_code=keys.trust_remote_code)
     with contextlib.suppress(OSError):  # Not every model has a generation config.
         model.generation_config = GenerationConfig.from_pretrained(name)
@@ -161,18 +170,3 @@ def _override_rope(settings: YamlMapping, values: Mapping[str, YamlValue], where
         )
     for key, value in values.items():
         settings["rope_type" if key == "type" else key] = value
-
-
-@contextlib.contextmanager
-def _weights_on_meta() -> Iterator[None]:
-    """Put new weights on the meta device.
-
-    Buffers stay real, since a checkpoint does not hold those such as RoPE's frequencies.
-    """
-
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
-        return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-    # torch's annotation omits that a hook may return a replacement.
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        yield

@@ -32,6 +32,12 @@ class Backbone(ABC):
         self.inner, self.config = inner, inner.config
         self.checkpoint_patches: list[Patch] = []
         self.is_dropout_off = False
+        self.has_regulariser = False  # Whether PEFT's wrapper adds a loss of the weights. The start-up check tells.
+
+    def find_modules(self) -> None:
+        """Look through the model's modules again, since some were added, removed or replaced."""
+        vars(self).pop("_dropout_rates", None)
+        vars(self).pop("_sampling_modules", None)
 
     @abstractmethod
     def patches(self, inputs: FlatInputs) -> list[Patch]:
@@ -109,6 +115,8 @@ class Backbone(ABC):
             return "the model has a router loss, which counts every token"
         if minds_dropout and not self.is_dropout_off and any(rate.is_active for rate in self._dropout_rates):
             return "each sequence draws its own dropout (`share_prefixes: always` draws once for a shared prefix)"
+        if minds_dropout and any(module.training for module in self._sampling_modules):
+            return "each sequence draws its own noise (`share_prefixes: always` draws once for a shared prefix)"
         return None
 
     def dropout_patches(self) -> list[Patch]:
@@ -118,6 +126,11 @@ class Backbone(ABC):
     @cached_property
     def _dropout_rates(self) -> list[DropoutRate]:
         return dropout_rates(self.inner)
+
+    @cached_property
+    def _sampling_modules(self) -> list[nn.Module]:
+        """The adapters that draw noise for each token in training, as PVeRA does."""
+        return [module for module in self.inner.modules() if "sample_at_inference" in vars(module)]
 
     def refusal(self, cause: str) -> PadlessError:
         """Return the error for a model that cannot be run on flat rows."""

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from padless.batching.flat import Batch, flat_bounds
 from padless.batching.layout import HostCopy, Layout, LayoutOptions
+from padless.model.adapters import adds_regulariser, refuse_unsuited_adapters, with_zeros_replaced
 from padless.model.attention.attend import TreeHandle
 from padless.model.attention.by_node import ByNode
 from padless.model.attention.kernel_check import find_faulty_kernels
@@ -57,9 +58,10 @@ def check(backbone: Backbone, model: nn.Module, device: torch.device, token_mult
     modules = list(model.modules())
     patches: list[Patch] = [(module, "training", False) for module in modules]
     patches += [(module, "checkpoint_fn", _call) for module in modules if "checkpoint_fn" in vars(module)]
-    backbone.undo_fall_back()
+    refuse_unsuited_adapters(backbone, model)
     try:
-        with torch.inference_mode(False), patched_attributes(*patches), without_fp8(model):
+        with torch.inference_mode(False), patched_attributes(*patches), without_fp8(model), with_zeros_replaced(model):
+            backbone.has_regulariser = adds_regulariser(backbone, model, device)
             return _find_abilities(backbone, _Comparison(backbone, model, device, token_multiple))
     finally:
         torch.clear_autocast_cache()  # It holds copies of the weights that lead no gradient back.

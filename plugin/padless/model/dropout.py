@@ -29,7 +29,8 @@ def dropout_rates(model: nn.Module) -> list[DropoutRate]:
     """Return every rate of a model, whether a module keeps it or reads it from the config at each call."""
     rates = []
     for module in model.modules():
-        if isinstance(module, nn.Dropout):
+        is_dropout = isinstance(module, nn.Dropout) or "Dropout" in type(module).__name__  # OFT has its own.
+        if is_dropout and "p" in vars(module):
             rates.append(DropoutRate(module, module, "p"))
         rates += [DropoutRate(module, module, name) for name in vars(module) if _is_rate(module, name)]
         config = vars(module).get("config")

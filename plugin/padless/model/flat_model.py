@@ -90,11 +90,14 @@ class FlatModel(nn.Module):
             reshard()
 
     @torch.compiler.disable(recursive=False)
-    def forward(self, microbatch: Batch, *, scores_only: bool = False) -> FlatOutput | Scores:
+    def forward(
+        self, microbatch: Batch, *, return_logits: bool = False, scores_only: bool = False
+    ) -> FlatOutput | Scores:
         """Compute a microbatch's loss, on the model's device.
 
         Args:
             microbatch: One of a step's microbatches, or a flat or padded batch made by hand.
+            return_logits: Whether the output is to have the logits of all targets, which may take much memory.
             scores_only: Whether to return a flat batch's `Scores`, and leave the objective out. This is for use
                 without gradients. It is a way through `forward`, since FSDP2 gathers the weights there.
 
@@ -106,10 +109,9 @@ class FlatModel(nn.Module):
         if scores_only:
             return self.scorer.score(self.model, microbatch, device, self.objective.needs)
         if not is_flat(microbatch):
-            return self._scale_stock_loss(self.model(**self._padded_arguments(microbatch, device)), microbatch)
-        # Gradients, not the mode, tell training here, since a loop need not call `train()`.
-        keeps_logits = not torch.is_grad_enabled()
-        return compute_loss(self.objective, self.scorer, self.model, microbatch, device, keeps_logits=keeps_logits)
+            output = self.scorer.call_unpatched(self.model, **self._padded_arguments(microbatch, device))
+            return self._scale_stock_loss(output, microbatch)
+        return compute_loss(self.objective, self.scorer, self.model, microbatch, device, keeps_logits=return_logits)
 
     def generate(self, *arguments: object, **keywords: object) -> "Tensor | ModelOutput":
         """Call the model's own `generate`, with the weights gathered if FSDP2 has sharded this wrapper."""
@@ -118,7 +120,7 @@ class FlatModel(nn.Module):
         return self._generate(*arguments, **keywords)
 
     def _generate(self, *arguments: object, **keywords: object) -> "Tensor | ModelOutput":
-        return self.model.generate(*arguments, **keywords)
+        return self.scorer.call_unpatched(self.model.generate, *arguments, **keywords)
 
     @torch.compiler.disable
     def _begin_forward(self) -> torch.device:
@@ -136,10 +138,7 @@ class FlatModel(nn.Module):
     @torch.compiler.disable
     def _padded_arguments(self, batch: Batch, device: torch.device) -> dict[str, object]:
         check_takes_padded_batches(self.objective, batch)
-        for name in ("input_ids", "labels"):
-            ids = batch.get(name)
-            if isinstance(ids, Tensor) and ids.is_cpu:  # To read them from a device would wait for it.
-                self.scorer.check_token_ids(ids.numpy())
+        self.scorer.check_ids_on_host(batch)
         known = inspect.signature(self.scorer.backbone.inner.forward).parameters
         arguments: dict[str, object] = {"use_cache": False}
         for name, value in batch.items():

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from padless.model.adapters import zero_loss_patch
 from padless.model.backbone import Backbone
 from padless.model.inputs import FlatInputs
-from padless.model.patching import Patch, patched_in_both_passes
+from padless.model.patching import Patch, check_is_own_pass, patched_in_both_passes
 from padless.util.errors import PadlessError
 
 
@@ -24,6 +25,7 @@ class PassOutput(NamedTuple):
 
     from_head: Tensor  # What the head returned, after anything that the model does to its logits.
     router_loss: Tensor | None  # The loss that balances experts, without its weight.
+    regulariser: Tensor | None  # The loss that an adapter adds, as AdaLoRA does.
 
 
 @torch.compiler.disable(recursive=False)
@@ -52,7 +54,7 @@ def run_pass(
         output = model(**arguments)
     finally:
         _restore_model(undo)
-    return _read_output(output, inputs)
+    return _read_output(backbone, output, inputs)
 
 
 @torch.compiler.disable
@@ -69,6 +71,8 @@ def _patch_model(
     head_patch = backbone.replace_head(partial(_call_head, head))
     patches = [*backbone.patches(inputs), *backbone.checkpoint_patches, head_patch, *other_patches]
     patches += backbone.dropout_patches()
+    if backbone.has_regulariser:
+        patches.append(zero_loss_patch(backbone.inner))
     arguments = backbone.arguments(inputs)
     undo = contextlib.ExitStack()
     undo.enter_context(patched_in_both_passes(patches))
@@ -77,6 +81,7 @@ def _patch_model(
 
 @torch.compiler.disable
 def _call_head(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    check_is_own_pass()
     return head(hidden)
 
 
@@ -86,8 +91,9 @@ def _restore_model(undo: contextlib.ExitStack) -> None:
 
 
 @torch.compiler.disable
-def _read_output(output: ModelOutput, inputs: FlatInputs) -> PassOutput:
+def _read_output(backbone: Backbone, output: ModelOutput, inputs: FlatInputs) -> PassOutput:
     if output.logits.grad_fn is not None:
         # A compiled backward pass looks the tree up, so the graph must keep it alive.
         output.logits.grad_fn.metadata["padless"] = inputs.handle
-    return PassOutput(output.logits, getattr(output, "aux_loss", None))
+    regulariser = output.loss if backbone.has_regulariser else None
+    return PassOutput(output.logits, getattr(output, "aux_loss", None), regulariser)

@@ -28,7 +28,8 @@ class Flops:
         self._body_weights = _count_body_weights(inner, head_weight, _active_share_of_experts(config))
         self._head_weights = head_weight.numel()
         layers = getattr(config, "n_layers", None) or config.num_hidden_layers
-        self._attention_width = layers * _attention_width(config)  # This is summed over the layers.
+        layer_configs = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * layers
+        self._attention_width = sum(map(_attention_width, layer_configs))
 
     def __call__(self, batch: Mapping[str, Tensor]) -> int:
         """Return the operations of both passes over a flat or a padded batch."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, get_args
 
 import torch
 from torch import Tensor, nn
@@ -26,13 +26,34 @@ ObjectiveResult = Tensor | tuple[Tensor, Mapping[str, Tensor]]
 ObjectiveFunction = Callable[[Scores], ObjectiveResult]
 
 
+class _LogitsNotKeptError(PadlessError, AttributeError):
+    """It is an `AttributeError` too, since libraries look through a model's outputs with `hasattr`."""
+
+
+class _AbsentLogits:
+    """Stands in for logits that were not asked for, so that any use of them says how to ask."""
+
+    def __repr__(self) -> str:
+        return "<not kept: call the model with `return_logits=True`>"
+
+    @classmethod
+    def _refuse(cls, *arguments: object, **keywords: object) -> NoReturn:
+        raise _LogitsNotKeptError(
+            "The logits were not kept, to save memory. Ask for them with `model(microbatch, return_logits=True)`, or "
+            "under Composer set `model.return_logits = True`."
+        )
+
+    __getattr__ = __getitem__ = __len__ = __torch_function__ = _refuse
+    __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = _refuse
+
+
 @dataclass
 class FlatOutput(ModelOutput):
     """What a model returns for a flat microbatch. A field that does not apply is None.
 
     Attributes:
         loss: The loss to call `backward` on. It is scaled for the whole step.
-        logits: The logits of the targets, `[1, targets, vocabulary]`, unless the loss was computed in chunks. For a
+        logits: The logits of the targets, `[1, targets, vocabulary]`, if `return_logits` asks for them. For a
             batch without labels, those of every token.
         targets: The labels that are not -100, `[1, targets]`.
         target_losses: Each target's cross-entropy, without its weight or a gradient.
@@ -52,6 +73,10 @@ class FlatOutput(ModelOutput):
     computed_tokens: int | None = None
     router_loss: Tensor | None = None
     objective_outputs: dict[str, Tensor] | None = None
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        is_absent = key == "logits" and isinstance(self.logits, _AbsentLogits)
+        return self.logits if is_absent else super().__getitem__(key)
 
 
 class LiveModel(NamedTuple):
@@ -204,4 +229,10 @@ def _apply(objective: Objective, scores: Scores) -> FlatOutput:
         loss = loss.nan_to_num()  # A mean over filler's empty tensors is NaN.
     if scores.router_loss is not None:
         loss = loss + scores.router_loss * metadata.loss_share
-    return objective.make_output(loss * metadata.loss_scale, outputs, scores)
+    if scores.regulariser is not None:
+        loss = loss + scores.regulariser * metadata.loss_share
+    output = objective.make_output(loss * metadata.loss_scale, outputs, scores)
+    if objective.needs == "sum" and output.logits is None and not torch.is_grad_enabled():
+        # Only the attribute is set. The mapping has no such key, so code that goes through its tensors meets none.
+        object.__setattr__(output, "logits", _AbsentLogits())
+    return output

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils import checkpoint
+
+from padless.model.threads import current_claim, holding, second_thread_error
 
 Patch = tuple[object, str, object]  # An object, the name of one of its attributes, and a value for that attribute.
 _Function = Callable[..., object]
@@ -41,13 +44,19 @@ def patched_in_both_passes(patches: Sequence[Patch]) -> Iterator[None]:
 
     Activation checkpointing runs a layer again in the backward pass, when the block is long over.
     """
-    _wrap_torch_checkpoints()
+    wrap_torch_checkpoints()
     token = _current_patches.set(patches)
     try:
         with patched_attributes(*patches):
             yield
     finally:
         _current_patches.reset(token)
+
+
+def check_is_own_pass() -> None:
+    """Refuse a thread that has called the bare model, and has met the patches of another thread's pass."""
+    if not torch.compiler.is_compiling() and not _current_patches.get():
+        raise second_thread_error()
 
 
 def check_gradients_can_flow(wants_gradients: bool) -> None:
@@ -78,7 +87,20 @@ def other_checkpoints(model: nn.Module) -> list[Patch]:
 def _checkpoint_with_patches(
     checkpoint_function: _Function, function: _Function, *args: object, **kwargs: object
 ) -> object:
-    return checkpoint_function(_with_current_patches(function), *args, **kwargs)
+    return checkpoint_function(_with_current_patches(function), *_with_input_gradient(args), **kwargs)
+
+
+def _with_input_gradient(args: tuple[object, ...]) -> tuple[object, ...]:
+    """Make a checkpointed layer's hidden states require a gradient, if none of its arguments does.
+
+    Otherwise a reentrant checkpoint gives the layer's weights no gradient, as with LoRA on frozen embeddings.
+    """
+    if not torch.is_grad_enabled() or any(isinstance(value, Tensor) and value.requires_grad for value in args):
+        return args
+    for index, value in enumerate(args):
+        if isinstance(value, Tensor) and value.is_floating_point():
+            return *args[:index], value.detach().requires_grad_(), *args[index + 1 :]
+    return args
 
 
 def _with_current_patches(function: _Function) -> _Function:
@@ -86,12 +108,13 @@ def _with_current_patches(function: _Function) -> _Function:
     patches = _current_patches.get()
     if not patches:
         return function
+    claim = current_claim.get()
 
     @torch.compiler.disable(recursive=False)
     def patched(*args: object, **kwargs: object) -> object:
         token = _is_checkpointed.set(True)
         try:
-            with patched_in_both_passes(patches):
+            with holding(claim) if claim else contextlib.nullcontext(), patched_in_both_passes(patches):
                 return function(*args, **kwargs)
         finally:
             _is_checkpointed.reset(token)
@@ -100,19 +123,24 @@ def _with_current_patches(function: _Function) -> _Function:
 
 
 @functools.cache
-def _wrap_torch_checkpoints() -> None:
-    """Wrap, once, the two functions in which every kind of checkpointing in torch and transformers ends.
+def wrap_torch_checkpoints() -> None:
+    """Wrap, once, the functions in which every kind of checkpointing in torch and transformers ends.
 
-    Outside a flat pass the wrappers change nothing.
+    Outside a call of one of padless's models, the wrappers change nothing.
     """
     reentrant_forward: _Function = checkpoint.CheckpointFunction.forward
+    reentrant_apply = inspect.getattr_static(checkpoint.CheckpointFunction, "apply")  # Unbound, for subclasses.
     non_reentrant_init: _Function = checkpoint._CheckpointFrame.__init__
 
     def forward(ctx: object, function: _Function, *args: object) -> object:
         return reentrant_forward(ctx, _with_current_patches(function), *args)
 
+    def apply(cls: type, *args: object) -> object:
+        return reentrant_apply.__get__(None, cls)(*(_with_input_gradient(args) if current_claim.get() else args))
+
     def init(frame: object, function: _Function, *args: object, **kwargs: object) -> None:
         non_reentrant_init(frame, _with_current_patches(function), *args, **kwargs)
 
     checkpoint.CheckpointFunction.forward = staticmethod(forward)  # type: ignore[method-assign]
+    checkpoint.CheckpointFunction.apply = classmethod(apply)  # type: ignore[method-assign,assignment]
     checkpoint._CheckpointFrame.__init__ = init  # type: ignore[method-assign,assignment]

@@ -50,10 +50,11 @@ class Scores:
         device: torch.device,
         computed_tokens: int,
         router_loss: Tensor | None,
+        regulariser: Tensor | None = None,
     ) -> None:
         self.needs, self.head_output, self.targets = needs, head_output, targets
         self.metadata, self.host_copy, self.device = metadata, host_copy, device
-        self.computed_tokens, self.router_loss = computed_tokens, router_loss
+        self.computed_tokens, self.router_loss, self.regulariser = computed_tokens, router_loss, regulariser
         step = metadata.step_counts
         self.step_targets = max(step.targets, 1)
         self.step_sequences = max(step.sequences, 1)

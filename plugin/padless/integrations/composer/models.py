@@ -57,6 +57,11 @@ def _needs_logits(metric: Metric) -> bool:
     return type(metric) not in (LanguageCrossEntropy, LanguagePerplexity) and not _is_accuracy(metric)
 
 
+def _is_in_context_metric(metric: Metric) -> bool:
+    """Foundry gives every model these for evaluation. They are only ever updated with padded batches."""
+    return any(parent.__name__ == "InContextLearningMetric" for parent in type(metric).__mro__)
+
+
 def device_of(state: State) -> torch.device:
     """Return the device on which this rank's model computes."""
     return state.device.tensor_to_device(torch.zeros(())).device
@@ -73,6 +78,7 @@ class FlatRowModel(AnyConfigModel):
     """
 
     objective: Objective = CrossEntropy()
+    return_logits = False  # Whether every output has the logits of all targets, though no metric needs them.
 
     def make_backbone(self, inner: "PreTrainedModel") -> Backbone:
         """Return the backbone for the model, which is given without PEFT's wrapper."""
@@ -84,7 +90,8 @@ class FlatRowModel(AnyConfigModel):
         backbone = self.make_backbone(maybe_get_underlying_model(self.model))
         self.scorer = Scorer(backbone, share_prefixes)
         self.objective.attach(backbone)
-        with contextlib.suppress(AttributeError, TypeError):  # Not every config says how large its attention is.
+        # Not every config says how large its attention is, and one that differs by layer may refuse to.
+        with contextlib.suppress(AttributeError, TypeError, RuntimeError):
             self._flops = Flops(backbone.inner, backbone.head())
         self.model_forward_args.add(BOUNDS)
         note_model(self)
@@ -98,7 +105,7 @@ class FlatRowModel(AnyConfigModel):
         """Run the start-up check in the trainer's precision, unless that is done. All ranks call this together."""
         if state.precision == Precision.AMP_FP8:
             self.scorer.token_multiple = FP8_TOKEN_MULTIPLE
-        if again or not self.has_passed_check:
+        if again or self.scorer.needs_check(self.model):
             with _precision_without_fp8(state):
                 self.scorer.run_check(self.model, device_of(state))
 
@@ -118,10 +125,11 @@ class FlatRowModel(AnyConfigModel):
             self.objective.prepare(LiveModel(self, self.scorer, score, device, is_at_start, state.load_path), loaders)
 
     @torch.compiler.disable(recursive=False)
-    def forward(self, batch: Batch) -> Outputs:
+    def forward(self, batch: Batch, *, return_logits: bool = False) -> Outputs:
         if not is_flat(batch):
-            return super().forward(batch)
-        keeps_logits = self._begin_forward()
+            self.scorer.check_ids_on_host(batch)
+            return self.scorer.call_unpatched(super().forward, batch)
+        keeps_logits = self._begin_forward() or return_logits
         device = batch["input_ids"].device
         return compute_loss(self.objective, self.scorer, self.model, batch, device, keeps_logits=keeps_logits)
 
@@ -129,7 +137,13 @@ class FlatRowModel(AnyConfigModel):
     def _begin_forward(self) -> bool:
         """Make this the default model of loaders, and tell whether a metric will want the logits."""
         note_model(self)
-        return not self.training or any(map(_needs_logits, self.get_metrics(is_train=True).values()))
+        if self.return_logits or (not self.training and torch.is_grad_enabled()):
+            return True
+        metrics = self.get_metrics(is_train=self.training).values()
+        return any(_needs_logits(metric) and not _is_in_context_metric(metric) for metric in metrics)
+
+    def generate(self, input_ids: Tensor, **keywords: object) -> Outputs:
+        return self.scorer.call_unpatched(super().generate, input_ids, **keywords)
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         if is_flat(batch):
@@ -143,12 +157,17 @@ class FlatRowModel(AnyConfigModel):
         if outputs is None:
             outputs = self.forward(batch)
         self.labels = outputs.get("targets")
-        return outputs.get("logits", outputs)
+        logits = outputs.get("logits")
+        return logits if isinstance(logits, Tensor) else outputs
 
     def update_metric(self, batch: Batch, outputs: Outputs, metric: Metric) -> Mapping[str, object]:
         has_only_losses = is_flat(batch) and isinstance(outputs, Mapping)  # Otherwise `outputs` are the logits.
         if not has_only_losses:
             return super().update_metric(batch, outputs, metric)
+        if _needs_logits(metric):  # It is not among the model's own metrics, so nothing told the pass of it.
+            with torch.no_grad():
+                logits = self.forward(batch, return_logits=True)["logits"]
+            return super().update_metric(batch, logits, metric)
         targets = (outputs["targets"] != IGNORED).sum()
         if _is_accuracy(metric):
             add_to_metric(metric, correct_tokens=outputs["is_right"].sum(), total_tokens=targets)

@@ -10,7 +10,7 @@ from torch import Tensor
 from padless.model.attention.attend import attend
 from padless.model.attention.options import AttentionOptions
 from padless.model.inputs import FlatInputs
-from padless.model.patching import check_gradients_can_flow
+from padless.model.patching import check_gradients_can_flow, check_is_own_pass
 
 ATTENTION_NAME = "padless"
 HAS_MASK_INTERFACE = hasattr(transformers, "AttentionMaskInterface")
@@ -94,6 +94,7 @@ def _attention(
 
     It takes `[1, heads, tokens, size]`, and returns `[1, tokens, heads, size]` and no weights. `s_aux` are the sinks.
     """
+    check_is_own_pass()
     inputs = module.padless_inputs
     check_gradients_can_flow(inputs.wants_gradients)
     _refuse_unknown_keywords(other_keywords)

@@ -41,10 +41,16 @@ class HuggingFaceBackbone(Backbone):
     def __init__(self, inner: "PreTrainedModel") -> None:
         super().__init__(inner)
         self.config = inner.config.get_text_config()
+        self._has_fallen_back = False
+        self.find_modules()
+        protect_cache_from_fsdp(inner)
+
+    def find_modules(self) -> None:
+        super().find_modules()
+        inner = self.inner
         self._modules = modules = list(text_modules(inner))
         self._mixers = list(find_mixers(inner))
         self._attentions = [mixer for mixer in self._mixers if uses_attention_interface(mixer)]
-        self._has_fallen_back = False
         self._configs = _configs_of(modules)
         self._mask_makers = [module for module in modules if hasattr(type(module), "_update_causal_mask")]
         self._modules_naming_attention = [module for module in modules if "_attn_implementation" in vars(module)]
@@ -53,7 +59,6 @@ class HuggingFaceBackbone(Backbone):
         self._rotaries = [module for module in modules if is_rotary_embedding(module) and module not in within_mixers]
         if any(map(_has_position_table, modules)):
             self.longest_sequence = getattr(self.config, "max_position_embeddings", None)
-        protect_cache_from_fsdp(inner)
 
     def fall_back(self) -> bool:
         if not self._tree_mixers():

@@ -11,7 +11,7 @@ from torch import Tensor
 from padless.model.device import to_device
 from padless.model.hugging_face.attention import MaskPlan
 from padless.model.inputs import FlatInputs
-from padless.model.patching import Patch, check_gradients_can_flow, patched_attributes
+from padless.model.patching import Patch, check_gradients_can_flow, check_is_own_pass, patched_attributes
 
 # A mixer returns its hidden states, alone or at the head of a tuple.
 _MixerOutput = Tensor | tuple[Tensor | None, ...]
@@ -63,6 +63,7 @@ class PerSequence:
     @torch.compiler.disable
     def run(self, original_forward: Callable[..., _MixerOutput], *args: object, **kwargs: object) -> _MixerOutput:
         """Stand in for a mixer's `forward`: call it on each bucket, and return its output as one flat row."""
+        check_is_own_pass()
         check_gradients_can_flow(self._wants_gradients)
         buckets = self._buckets
         outputs = []

@@ -8,6 +8,7 @@ from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from padless.batching.distributed import all_finish_together
+from padless.cli.meta_weights import ModuleInitialiser
 from padless.cli.model import load_model
 from padless.config.model import DPOKeys, ModelKeys, parse_model
 from padless.config.values import YamlMapping
@@ -76,6 +77,9 @@ def _has_weights(keys: ModelKeys, fsdp: YamlMapping | None) -> bool:
         return True
     if keys.init_device == "meta" and keys.pretrained:
         raise PadlessError("`model.init_device: meta` cannot load weights. Use `mixed`, or set `pretrained: false`.")
+    starts_otherwise = (keys.peft_config or {}).get("init_lora_weights", True) is not True
+    if keys.init_device == "meta" and (keys.pretrained_lora_id_or_path or starts_otherwise):
+        raise PadlessError("`model.init_device: meta` can start LoRA only in its default way. Use `mixed`.")
     if keys.init_device == "mixed":
         return dist.get_global_rank() == 0
     return keys.init_device == "cpu"
@@ -103,7 +107,7 @@ def _prepare_for_fsdp(model: PreTrainedModel, keys: ModelKeys, fsdp: YamlMapping
             if is_adapter:
                 module._fsdp_wrap = True
     # With `mixed`, rank 0's weights replace whatever the others have.
-    model.param_init_fn = model._init_weights if keys.init_device == "meta" else lambda module: None
+    model.param_init_fn = ModuleInitialiser(model, draws_weights=keys.init_device == "meta")
     if keys.init_device == "mixed":
         fsdp["sync_module_states"] = True
         fsdp.setdefault("load_monolith_rank0_only", fsdp.get("state_dict_type", "full") == "full")
