@@ -238,6 +238,18 @@ def test_a_device_map_over_two_devices(moved, is_head_plain, objective, caplog):
     assert "kernel" not in caplog.text
 
 
+def test_a_device_map_reaches_layers_that_run_on_each_sequence():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model, reference = with_reference("falcon", **sizes, multi_query=False)
+    with TwoDevices():
+        move_to_second_device(model.transformer.h[1])
+        move_to_second_device(model.transformer.ln_f)
+        hooks = pytest.importorskip("accelerate.hooks")
+        hooks.add_hook_to_module(model.lm_head, hooks.AlignDevicesHook(CPU))
+        loss = FlatModel(model)(flat_batch(RELATED)).loss
+    torch.testing.assert_close(loss, loss_alone(reference, RELATED))
+
+
 def test_a_head_that_accelerate_has_offloaded_is_called_through_its_hook():
     hooks = pytest.importorskip("accelerate.hooks")
     model, reference = with_reference("llama")
@@ -252,7 +264,9 @@ def train_with_parallel_head(rank, world_size, store_path):
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    distributed.init_process_group("gloo", f"file://{store_path}", rank=rank, world_size=world_size)
+    has_group = distributed.is_initialized()  # Composer leaves a group of one rank behind.
+    if not has_group:
+        distributed.init_process_group("gloo", f"file://{store_path}", rank=rank, world_size=world_size)
     try:
         mesh = init_device_mesh("cpu", (world_size,))
         styles = [
@@ -275,7 +289,8 @@ def train_with_parallel_head(rank, world_size, store_path):
             with pytest.raises(PadlessError, match=r"only 256 tokens.*output_layouts=Replicate"):
                 FlatModel(model)(flat_batch(RELATED))
     finally:
-        distributed.destroy_process_group()
+        if not has_group:
+            distributed.destroy_process_group()
 
 
 def test_a_tensor_parallel_head(tmp_path, caplog):

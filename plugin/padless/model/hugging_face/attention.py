@@ -129,7 +129,7 @@ def _default_scale(module: _AttentionLayer, head_size: int) -> float:
 
 def _tune_temperature(module: _AttentionLayer, query: Tensor, position_ids: Tensor) -> Tensor:
     """Scale Llama 4's queries by their position in the sequence. The model itself would go by the index in the row."""
-    steps = torch.floor((position_ids.float() + 1) / module.floor_scale)
+    steps = torch.floor((position_ids.to(query.device).float() + 1) / module.floor_scale)
     scales = torch.log1p(steps) * module.attn_scale + 1
     return (query * scales[:, None, :, None]).to(query.dtype)
 

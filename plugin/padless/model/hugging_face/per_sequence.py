@@ -39,7 +39,7 @@ class PerSequence:
         self._wants_gradients = inputs.wants_gradients
         self._own_attention = own_attention
         self._least_fill = least_fill
-        self._masks: dict[tuple[MaskPlan, torch.Size], object] = {}
+        self._masks: dict[tuple[MaskPlan, torch.Size, torch.device], object] = {}
 
     @cached_property
     def _buckets(self) -> _Buckets:
@@ -66,14 +66,17 @@ class PerSequence:
         check_is_own_pass()
         check_gradients_can_flow(self._wants_gradients)
         buckets = self._buckets
+        # Under a `device_map`, a layer is not on the device of the tokens.
+        device = next((value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), self._device)
+        token_indices = [index.to(device) for index in buckets.token_indices]
         outputs = []
         with patched_attributes(*self._own_attention):
-            for token_index in buckets.token_indices:
+            for token_index in token_indices:
                 bucket_kwargs = {name: self._as_rows(value, token_index) for name, value in kwargs.items()}
                 bucket_args = [self._as_rows(value, token_index) for value in args]
                 outputs.append(original_forward(*bucket_args, **bucket_kwargs))
         padded = torch.cat([_hidden_states(output).flatten(0, 1) for output in outputs])
-        hidden_states = padded[buckets.output_index][None]
+        hidden_states = padded[buckets.output_index.to(padded.device)][None]
         if not isinstance(outputs[0], tuple):
             return hidden_states
         # Beside the hidden states come weights, caches and the like, of which only a bias is needed.
@@ -85,19 +88,20 @@ class PerSequence:
         if type(value) is tuple or type(value) is list:
             return type(value)(self._as_rows(item, token_index) for item in value)
         if isinstance(value, MaskPlan) and value.build:
-            key = value, token_index.shape
+            key = value, token_index.shape, token_index.device
             if key not in self._masks:
-                self._masks[key] = value.build(*token_index.shape)
+                mask = value.build(*token_index.shape)
+                self._masks[key] = mask.to(token_index.device) if isinstance(mask, Tensor) else mask
             return self._masks[key]
         if not isinstance(value, Tensor):
             return value
         token_count = self._tree.size
         if value.shape[:2] == (1, token_count):
-            return value[0, token_index]
+            return value[0, token_index.to(value.device)]
         if value.is_floating_point():
             return value
         if value.shape[1:3] == (1, token_count):  # These are positions along several axes.
-            return value[:, 0, token_index]
+            return value[:, 0, token_index.to(value.device)]
         if value.shape == (token_count,):  # This is `cache_position`.
             return value[: token_index.shape[1]]
         return value

@@ -71,6 +71,11 @@ def embed_by_length(
         reset_frequencies()
         embedding = embed(position_ids * has_length)
         so_far = embedding if merged is None else merged
-        merged = tree_map(partial(torch.where, has_length[:, None]), embedding, so_far)
+        merged = tree_map(partial(_where, has_length[:, None]), embedding, so_far)
     reset_frequencies()
     return merged
+
+
+def _where(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+    """Under a `device_map`, the embedding may come back on another device than the positions."""
+    return torch.where(condition.to(if_true.device), if_true, if_false)
