@@ -87,6 +87,16 @@ def test_a_run_from_fine_tuned_weights_has_those_as_its_reference_and_keeps_them
     assert resumed.losses == pytest.approx(whole.losses[1:], rel=1e-5)
 
 
+def test_a_run_that_keeps_a_clock_without_a_reference_must_name_one(tiny):
+    config = config_for(tiny, save_folder="saved", save_interval="2ba")
+    train(config, "first")
+    config.update(load_path="saved/ep0-ba2-rank0.pt", load_ignore_keys=["state/dataset_state"], save_folder=None)
+    with pytest.raises(PadlessError, match="names no reference"):
+        train(config, "refused")
+    config["model"]["reference_model_name_or_path"] = tiny
+    assert abs(train(config, "named").losses[0] - 0.693147) > 1e-4
+
+
 def test_lora_under_fsdp_resumes_without_the_cache(tiny):
     keys = {**FSDP, "save_folder": "saved", "save_interval": "1ba"}
     config = config_for(tiny, model={"peft_config": LORA, "should_save_peft_only": False}, **keys)

@@ -78,6 +78,8 @@ class Reference:
             self._table, self._covered_loaders = Table(), weakref.WeakSet()
         with contextlib.ExitStack() as stack:
             settled = None
+            if self._origin is None and not self._name and not live.is_at_start:
+                self._check_start_is_known(loaders)
             if self._origin is None or (self._name and not self._covered_loaders):
                 settled = stack.enter_context(self._settle_origin(live))
 
@@ -116,6 +118,17 @@ class Reference:
             return next((loader.objective_state for loader in training if loader.objective_state), None)
         return None
 
+    def _check_start_is_known(self, loaders: Sequence[RankBatches]) -> None:
+        """Refuse to train on from a checkpoint that does not say which weights its run began with."""
+        pretrained = self._backbone.inner.name_or_path
+        if not all(loader.config.keys.evaluation for loader in loaders):
+            raise PadlessError(
+                "This run goes on from a checkpoint that names no reference. Name one in "
+                f"`reference_model_name_or_path`, such as {pretrained}. To start from the checkpoint's weights, with "
+                "those as the reference, set `load_weights_only: true`."
+            )
+        warn_once(f"The reference is {pretrained}, not the weights of the checkpoint.")
+
     @property
     def _settled_origin(self) -> _Origin:
         assert self._origin is not None
@@ -125,8 +138,6 @@ class Reference:
     def _settle_origin(self, live: LiveModel) -> Iterator[Candidate]:
         """Open the model that is to be the reference, and note its digests or check them against those saved."""
         is_live_model = live.is_at_start and not self._name
-        if not live.is_at_start and not self._name:
-            warn_once(f"The reference is {self._backbone.inner.name_or_path}, not the weights of the checkpoint.")
         opening = weights.as_it_is(live) if is_live_model else self._openers(live)[0]()
         with opening as candidate:
             if self._origin is None:
