@@ -2,7 +2,10 @@
 
 import copy
 import dataclasses
+import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -70,14 +73,22 @@ def adapted(case):
     settings |= SETTINGS.get(method, {}) | copy.deepcopy(variant)
     if case == "saved attention":  # Before that, the stock model cannot call such a module.
         pytest.importorskip("peft", minversion="0.17")
-    if method == "ADAMSS":
-        pytest.importorskip("sklearn")
     if method == "XLORA":
         for name in "01":
             adapted("LORA").save_pretrained(name)
         settings = {"hidden_size": 32, "adapters": {name: name for name in "01"}}
     model = tiny_model("llama", use_cache=False)
     return peft.get_peft_model(model, METHODS[method](task_type="CAUSAL_LM", **settings))
+
+
+class KMeansInTurn:
+    """AdaMSS needs scikit-learn only to group a weight's rows at the start, and any grouping will do here."""
+
+    def __init__(self, n_clusters, **settings):
+        self.n_clusters = n_clusters
+
+    def fit_predict(self, rows):
+        return np.arange(len(rows)) % self.n_clusters
 
 
 def move_weights(model):
@@ -103,7 +114,10 @@ def gradient_of(loss, model):
 
 
 @pytest.mark.parametrize("case", sweep(CASES, always=["ADALORA", "IA3", "PROMPT_TUNING", "activated", "saved head"]))
-def test_a_method_equals_its_stock_model_or_is_refused(case):
+def test_a_method_equals_its_stock_model_or_is_refused(case, monkeypatch):
+    if case == "ADAMSS":
+        monkeypatch.setitem(sys.modules, "sklearn", SimpleNamespace(__spec__=None))
+        monkeypatch.setitem(sys.modules, "sklearn.cluster", SimpleNamespace(KMeans=KMeansInTurn))
     model, batch = adapted(case), flat_batch(EXAMPLES)
     model.train(case != "PVERA")  # In training it draws noise.
     if case in REFUSED:

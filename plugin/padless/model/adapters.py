@@ -1,6 +1,7 @@
 """Adapters, such as PEFT's: which of them can run on flat rows, what loss they add, and when they have changed."""
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import chain
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _TRIAL_SPREAD = 0.05  # Of the values that stand in for an adapter's zeros.
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LOSS_TOLERANCE = 1e-3
-# The start-up check may miss these, since their effect can be small, and under FSDP it cannot wake an adapter.
+# The start-up check may miss these, since their effect can be small, and under FSDP it sees a new adapter's zeros.
 _REFUSED_METHODS = {
     "LILY": "Lily weighs its experts by a mean over all tokens of the batch",
     "POLY": "Poly needs a task for each row",
@@ -89,7 +90,9 @@ def with_zeros_replaced(model: nn.Module) -> Iterator[None]:
     caches: list[Patch] = [(module, "_dora_cache", {}) for module in model.modules() if "_dora_cache" in vars(module)]
     try:
         for weight in zero_weights:
-            weight.data = (_TRIAL_SPREAD * torch.randn(weight.shape, generator=generator, device="cpu")).to(weight)
+            # Large values would add to the model's rounding noise, and so blunt the check.
+            spread = _TRIAL_SPREAD / math.sqrt(math.prod(weight.shape[1:]) or 1)
+            weight.data = (spread * torch.randn(weight.shape, generator=generator, device="cpu")).to(weight)
         torch.clear_autocast_cache()  # It may hold copies of the zeros.
         with patched_attributes(*caches):
             yield
