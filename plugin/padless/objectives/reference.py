@@ -218,7 +218,7 @@ def _fsdp2_dtypes(live: LiveModel) -> list[torch.dtype]:
     modules: list[object] = list(live.root.modules())
     policies = [module._get_fsdp_state()._mp_policy for module in modules if isinstance(module, FSDPModule)]
     dtypes = {dtype for policy in policies for dtype in (policy.param_dtype, policy.output_dtype)}
-    return sorted(dtypes - {None}, key=str)
+    return sorted((dtype for dtype in dtypes if dtype is not None), key=str)
 
 
 def _precision_name(live: LiveModel) -> str:
