@@ -1,6 +1,7 @@
 """Reads rows by their index, with Streaming's own downloads, retries and eviction."""
 
 import contextlib
+import copy
 import os
 import queue
 import threading
@@ -13,6 +14,7 @@ from filelock import FileLock
 from streaming import StreamingDataset
 from streaming.base.dataset import _ShardState
 from streaming.base.format import Reader
+from torch import distributed
 
 from padless.config.dataset import StreamKeys
 from padless.data.sources.mds import DOWNLOAD_DEFAULTS, MdsFolder, ShardEntry, raw_file, shard_error
@@ -22,6 +24,8 @@ from padless.data.sources.shard_copies import CheckedStream
 from padless.util.disk import Stamp, digest, stamp
 from padless.util.errors import PadlessError
 from padless.util.permissions import make_folder, readable_or_own
+
+_RETRIES = 5
 
 
 class _Prefetcher(NamedTuple):
@@ -124,7 +128,7 @@ def open_shard_cache(
                 make_folder(Path(local), readers_of_inputs([folder], Path(local)))
             stream_keys = keys.model_dump(include={"remote", "split", *DOWNLOAD_DEFAULTS})
             checked_streams.append(CheckedStream(folder, cache_dir, **stream_keys, local=local))
-        cache = ShardCache(streams=checked_streams, cache_limit=limit, batch_size=1)
+        cache = _new_cache(checked_streams, limit)
     except (ValueError, RuntimeError, OSError) as error:
         raise PadlessError(f"Streaming cannot open {folders[0].name}: {error}") from error
     for index, folder in enumerate(folders):
@@ -134,6 +138,17 @@ def open_shard_cache(
             local = checked_streams[index].local
             raise PadlessError(f"{local} holds other data than {folder.name}. Empty it, or name another `local`.")
     return cache
+
+
+def _new_cache(streams: list[CheckedStream], limit: int | str | None) -> ShardCache:
+    """Two jobs that start together may pick one name for Streaming's shared memory. The later then picks again."""
+    # A rank that tried again by itself would leave the others waiting.
+    is_alone = not distributed.is_initialized() or distributed.get_world_size() == 1
+    for _ in range(_RETRIES if is_alone else 0):
+        with contextlib.suppress(FileExistsError):
+            # Streaming writes weights into its streams, and would refuse those at the next try.
+            return ShardCache(streams=list(map(copy.copy, streams)), cache_limit=limit, batch_size=1)
+    return ShardCache(streams=streams, cache_limit=limit, batch_size=1)
 
 
 def _are_same_shards(readers: Sequence[Reader], entries: Sequence[ShardEntry]) -> bool:
