@@ -24,7 +24,6 @@ _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "fi
 
 def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
     """Check every loader of a YAML, and add to padless's loaders, in place, what they must know of the run."""
-    _move_eval_first_to_generation(config)
     model = str((config.get("model") or {}).get("name"))
     for role, loader in loaders_of(config).items():
         where = key_of(role)
@@ -50,8 +49,8 @@ def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
             warn_once(f"`{where}.drop_last` has no effect: evaluation scores every row.")
 
 
-def _move_eval_first_to_generation(config: YamlMapping) -> None:
-    """Foundry calls Composer's `eval` for `eval_first`, which fails in a run that has no evaluator."""
+def move_eval_first_to_generation(config: YamlMapping) -> None:
+    """Leave `eval_first` to the generation callback in a run without evaluators, where Composer's `eval` would fail."""
     callbacks = config.get("callbacks") or {}
     has_evaluators = any(config.get(key) for key in ("eval_loader", "eval_loaders", "icl_tasks", "icl_tasks_str"))
     if config.get("eval_first") and CALLBACK_NAME in callbacks and not has_evaluators:
