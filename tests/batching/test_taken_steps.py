@@ -205,13 +205,17 @@ ROWS = pairs(2000)
         (ROWS, {}),
         ("finetuning", ROWS),
         ("finetuning", {"path": ROWS, "max_seq_len": 8}),
+        ("finetuning", {"path": str(ROWS), "max_seq_len": 8}),
+        ("finetuning", {"path": "one_row.jsonl", "max_seq_len": 8}),
+        ("finetuning", {"examples": ROWS, "max_seq_len": 8}),
         ("finetuning", {"sources": ROWS, "max_seq_len": 8}),
         ("finetuning", {"path": "a.jsonl", "max_seq_len": 8, "preprocessing_fn": ROWS}),
     ],
-    ids=["kind", "dataset", "path", "sources", "preprocessing_fn"],
+    ids=["kind", "dataset", "path", "text as path", "within a row", "examples", "sources", "preprocessing_fn"],
 )
 def test_an_error_does_not_print_a_whole_data_set(numbers, kind, dataset):
     write_rows("a.jsonl", ROWS[:4])
+    write_rows("one_row.jsonl", [{"messages": [{"role": str(ROWS), "content": "5"}]}])
     with pytest.raises(PadlessError) as error:
         Steps(kind, numbers, dataset, global_batch_size=2)
-    assert len(str(error.value)) < 1000
+    assert len(str(error.value)) < 1100

@@ -73,6 +73,10 @@ def _check_follows_keys(order: Order, config: LoaderConfig) -> None:
 
 def _open_datasets(config: LoaderConfig, tokenizer: Tokenizer) -> list[Dataset]:
     if config.dataset.examples is not None:
+        if not isinstance(config.dataset.examples, Dataset):
+            raise PadlessError(
+                "`examples` takes an object of padless's `Dataset`. Save rows in a file, and give `path`."
+            )
         return [config.dataset.examples]
     encoders = [encoder_for(source.dataset, tokenizer) for source in config.sources]
     inputs = [locate(source.dataset.location) for source in config.sources]

@@ -10,18 +10,29 @@ from padless.util.secrets import config_without_secrets, strip_error, without_se
 
 log = logging.getLogger("padless")
 
+_LONGEST_MESSAGE = 4000  # A longer one quotes data.
+_KEPT_AT_EACH_END = 450
+
 
 class PadlessError(ValueError):
     """The error that padless raises for a fault in the user's settings or data.
 
     Its message gives the cause and the remedy, and for a bad row the file and the row's number. Addresses in
-    it are stripped of passwords and signatures.
+    it are stripped of passwords and signatures, and a very long one loses its middle.
     """
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*arguments)
         strip_error(self)
+        self.args = tuple(_abridged(text) if isinstance(text, str) else text for text in self.args)
         strip_error(sys.exc_info()[1])  # The error that is being handled becomes this one's cause.
+
+
+def _abridged(message: str) -> str:
+    """The place and the cause come first in a message, and the remedy last."""
+    if len(message) <= _LONGEST_MESSAGE:
+        return message
+    return f"{message[:_KEPT_AT_EACH_END]} ... {message[-_KEPT_AT_EACH_END:]}"
 
 
 class BadRow(PadlessError):

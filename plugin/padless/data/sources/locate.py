@@ -29,7 +29,7 @@ from padless.data.sources.rows import Input
 from padless.data.sources.slices import parse_split, take_slice
 from padless.data.sources.token_arrays import TokenArray
 from padless.data.sources.versions import is_address
-from padless.util.errors import PadlessError, suggest
+from padless.util.errors import PadlessError, briefly, suggest
 from padless.util.json_value import JsonValue
 from padless.util.secrets import name_without_secrets
 
@@ -40,6 +40,7 @@ FILE_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
 _HARMLESS_KWARGS = {"cache_dir", "keep_in_memory", "num_proc", "token", "trust_remote_code", "download_mode"}
 
 _Entry = TypeVar("_Entry")
+_LONGEST_FILE_NAME = 255  # In bytes, on Linux.
 
 
 def locate(location: Location) -> list[Input]:
@@ -116,6 +117,8 @@ def _from_path(name: str, location: Location) -> list[Input]:
             return [_from_file(address, local_copy, location)]
         return [_from_file(name, download(name, location.cache), location)]
     path = Path(name).expanduser()
+    if any(len(os.fsencode(part)) > _LONGEST_FILE_NAME for part in path.parts):
+        raise PadlessError(f"{briefly(name)} is too long for a path. Save the data in a file, and name that.")
     if path.is_dir():
         return _from_folder(path, location)
     if path.exists():
