@@ -10,8 +10,9 @@ PYTEST := --quiet --numprocesses 2 --dist worksteal
 # These need no host, and depend on the versions of torch and transformers.
 CORE_TESTS := tests/model tests/verify tests/cli tests/batching/test_steps.py tests/batching/test_core_alone.py \
 	tests/objectives/test_pair_models.py tests/objectives/test_own_objective.py \
-	tests/data/examples/test_every_template.py tests/data/examples/test_template_parts.py
-# TRL is installed for its chat templates alone: it needs a later transformers than Foundry allows.
+	tests/data/examples/test_every_template.py tests/data/examples/test_template_parts.py \
+	tests/under_trainer tests/under_lm_eval
+# Beside Foundry, TRL is installed for its chat templates alone: it needs a later transformers than Foundry allows.
 TRL := trl==1.20.0
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 
@@ -29,12 +30,11 @@ $(UV):
 	$(UV) pip install --quiet --python .venv/bin/python --no-deps --editable . $(TRL)
 	touch $@
 
-# padless-core with transformers 5: alone on the newest torch, and with Composer.
-.venv-core/.ready: WITHOUT_DEPS := $(TRL)
+# padless-core with transformers 5: with TRL and lm-eval on the newest torch, and with Composer.
 .venv-%/.ready: locks/%.lock plugin/pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .uv/bin/python $(@D)
 	$(UV) pip sync --quiet --python $(@D)/bin/python $<
-	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps --editable plugin $(WITHOUT_DEPS)
+	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps --editable plugin
 	touch $@
 
 # A part of `make test` that reaches every folder of the source.
@@ -88,5 +88,6 @@ bench: setup runs/trl/.ready
 
 lock: | $(UV)
 	$(LOCK) --extra dev pyproject.toml --output-file requirements.lock
-	$(LOCK) plugin/pyproject.toml locks/tests.in --output-file locks/core.lock
+	$(LOCK) --extra lm-eval plugin/pyproject.toml locks/tests.in locks/core.in --overrides locks/core-overrides.in \
+		--output-file locks/core.lock
 	$(LOCK) --extra composer plugin/pyproject.toml locks/tests.in --output-file locks/composer.lock

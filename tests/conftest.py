@@ -16,6 +16,8 @@ os.environ.update(
 
 import contextlib
 import gc
+import importlib.metadata
+import importlib.util
 import runpy
 import sys
 
@@ -40,6 +42,13 @@ settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# These hosts run only in the environment that `make test-core` builds. Plain Trainer runs in all.
+collect_ignore_glob = []
+if not importlib.util.find_spec("trl") or importlib.metadata.version("transformers").startswith("4."):
+    collect_ignore_glob.append("under_trainer/test_trl*.py")
+if not importlib.util.find_spec("lm_eval"):
+    collect_ignore_glob.append("under_lm_eval")
 
 
 @pytest.fixture(scope="module", autouse=True)
