@@ -38,6 +38,7 @@ class Abilities(NamedTuple):
     shares_prefixes: bool
     why_not_chunk: str | None  # None if the loss can be computed a chunk of logits at a time.
     faulty_kernels: frozenset[str] = frozenset()  # The names of the attention kernels that must not be used.
+    noise: float = 0.0  # How far one step of rounding in the embeddings moves the logits.
 
 
 class _Result(NamedTuple):
@@ -55,14 +56,21 @@ class _Distances(NamedTuple):
 
 def check(backbone: Backbone, model: nn.Module, device: torch.device, token_multiple: int) -> Abilities:
     """Refuse a model that leaks, and say which shortcuts are exact. The check draws no random number."""
+    refuse_unsuited_adapters(backbone, model)
+    with in_check_mode(model):
+        backbone.has_regulariser = adds_regulariser(backbone, model, device)
+        return _find_abilities(backbone, _Comparison(backbone, model, device, token_multiple))
+
+
+@contextlib.contextmanager
+def in_check_mode(model: nn.Module) -> Iterator[None]:
+    """For a `with` block, have the model run without dropout, checkpointing and FP8, and with adapters that count."""
     modules = list(model.modules())
     patches: list[Patch] = [(module, "training", False) for module in modules]
     patches += [(module, "checkpoint_fn", _call) for module in modules if "checkpoint_fn" in vars(module)]
-    refuse_unsuited_adapters(backbone, model)
     try:
         with torch.inference_mode(False), patched_attributes(*patches), without_fp8(model), with_zeros_replaced(model):
-            backbone.has_regulariser = adds_regulariser(backbone, model, device)
-            return _find_abilities(backbone, _Comparison(backbone, model, device, token_multiple))
+            yield
     finally:
         torch.clear_autocast_cache()  # It holds copies of the weights that lead no gradient back.
 
@@ -123,16 +131,16 @@ class _Comparison:
         together = self._run_with_sound_kernels(alone, tolerances) if is_plain_exact else self._run_unshared()
         self._check_for_leak(together, noise.logits)
         distances = self._distances(alone, together, inputs.layout)
-        for name, distance, tolerance in zip(_Distances._fields, distances, tolerances, strict=True):
-            if not distance <= tolerance:  # NaN fails too.
+        for name, error, tolerance in zip(_Distances._fields, distances, tolerances, strict=True):
+            if not error <= tolerance:  # NaN fails too.
                 raise NotImplementedError(
-                    f"the {name} of a flat row are {distance:.1%} away from those of its examples alone"
+                    f"the {name} of a flat row are {error:.1%} away from those of its examples alone"
                 )
         shares_prefixes = not self._backbone.why_never_share() and self._is_sharing_exact(alone, tolerances)
         why_not_chunk = self._why_not_chunk(together.logits) if self._backbone.predicts_tokens else None
         for fault in self._kernel_faults.values():
             warn_once(f"The next attention kernel is used, which may be slower, since {fault}.")
-        return Abilities(shares_prefixes, why_not_chunk, frozenset(self._kernel_faults))
+        return Abilities(shares_prefixes, why_not_chunk, frozenset(self._kernel_faults), noise.logits)
 
     def _check_logits_are_whole(self, result: _Result) -> None:
         if not (self._is_head_parallel and self._backbone.predicts_tokens):
@@ -176,7 +184,7 @@ class _Comparison:
         # A neighbour changes the shapes of the experts' matrix products, and so their rounding. Otherwise nothing.
         has_experts = any("expert" in name or "moe" in name for name, _ in self._model.named_modules())
         tolerance = max(_LEAST_TOLERANCE / 5, noise * (2 if has_experts else 0.05))
-        if not _distance(together.logits[1:], changed.logits[1:]) <= tolerance:
+        if not distance(together.logits[1:], changed.logits[1:]) <= tolerance:
             raise NotImplementedError(
                 "changing one example of a flat row changes the logits of the next, so attention leaks"
             )
@@ -185,7 +193,7 @@ class _Comparison:
         shared, inputs = self._run_together(self._sequences, shares_prefixes=True)
         distances = self._distances(alone, shared, inputs.layout)
         # Most of the last sequence is prefix, so a median over all of it would hide a fault in its branch.
-        branch_distance = _distance([alone.logits[2][_COMMON_PREFIX:]], [shared.logits[2][_COMMON_PREFIX:]])
+        branch_distance = distance([alone.logits[2][_COMMON_PREFIX:]], [shared.logits[2][_COMMON_PREFIX:]])
         return bool(distances.are_within(tolerances) and branch_distance <= tolerances.logits)
 
     @torch.no_grad()
@@ -223,10 +231,10 @@ class _Comparison:
             # A shared token's gradient is the sum of those that it has in each of its sequences.
             index = to_device(layout.computed_index, self._device)
             expected = torch.zeros_like(other.gradient).index_add_(0, index, alone.gradient)
-            gradient_distance = _distance(
+            gradient_distance = distance(
                 list(expected[index].split(self._lengths)), list(other.gradient[index].split(self._lengths))
             )
-        return _Distances(_distance(alone.logits, other.logits), gradient_distance)
+        return _Distances(distance(alone.logits, other.logits), gradient_distance)
 
     def _run_alone(self, *, is_fused: bool = False) -> _Result:
         logits, gradients = [], []
@@ -293,7 +301,7 @@ class _Comparison:
             yield
 
 
-def _distance(expected: list[Tensor], actual: list[Tensor]) -> float:
+def distance(expected: list[Tensor], actual: list[Tensor]) -> float:
     """Return the worst sequence's median relative error. Rounding can send the odd token to another expert."""
     medians = []
     for expected_rows, actual_rows in zip(expected, actual, strict=True):

@@ -34,8 +34,9 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Tell whether FSDP, of either version, manages any part of the model."""
-    return any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
+    """Tell whether FSDP, of either version, or DeepSpeed's ZeRO-3 manages any part of the model."""
+    marks = ("_is_fsdp_managed_module", "ds_id")
+    return any(mark in vars(module) for module in model.modules() for mark in marks)
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -1,10 +1,10 @@
 """Finding the noise that a model adds in training: dropout, and the jitter of a router."""
 
-import inspect
 from typing import NamedTuple
 
 from torch import nn
 
+from padless.model.hugging_face.modules import names_in_forward
 from padless.model.patching import Patch
 
 
@@ -34,9 +34,8 @@ def dropout_rates(model: nn.Module) -> list[DropoutRate]:
             rates.append(DropoutRate(module, module, "p"))
         rates += [DropoutRate(module, module, name) for name in vars(module) if _is_rate(module, name)]
         config = vars(module).get("config")
-        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-        if config is not None and code is not None and "config" in code.co_names:
-            rates += [DropoutRate(module, config, name) for name in code.co_names if _is_rate(config, name)]
+        if config is not None and "config" in (names := names_in_forward(module)):
+            rates += [DropoutRate(module, config, name) for name in names if _is_rate(config, name)]
     return rates
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.utils import ModelOutput
 
 from padless.model.adapters import zero_loss_patch
@@ -26,12 +26,13 @@ class PassOutput(NamedTuple):
     from_head: Tensor  # What the head returned, after anything that the model does to its logits.
     router_loss: Tensor | None  # The loss that balances experts, without its weight.
     regulariser: Tensor | None  # The loss that an adapter adds, as AdaLoRA does.
+    from_model: ModelOutput
 
 
 @torch.compiler.disable(recursive=False)
 def run_pass(
     backbone: Backbone,
-    model: nn.Module,
+    model: Callable[..., ModelOutput],
     inputs: FlatInputs,
     head: Callable[[Tensor], Tensor],
     patches: Sequence[Patch] = (),
@@ -96,4 +97,4 @@ def _read_output(backbone: Backbone, output: ModelOutput, inputs: FlatInputs) ->
         # A compiled backward pass looks the tree up, so the graph must keep it alive.
         output.logits.grad_fn.metadata["padless"] = inputs.handle
     regulariser = output.loss if backbone.has_regulariser else None
-    return PassOutput(output.logits, getattr(output, "aux_loss", None), regulariser)
+    return PassOutput(output.logits, getattr(output, "aux_loss", None), regulariser, output)

@@ -20,15 +20,21 @@ _EDITED = "padless: a flat batch was edited on the device. Edit it on the host, 
 class FlatInputs:
     """The tokens of a tree, as the model takes them. Each tensor has the shape `[1, computed tokens]`."""
 
-    def __init__(self, fed_ids: Tensor, layout: Layout, device: torch.device) -> None:
-        """`fed_ids` holds the sequences end to end in one row, and `layout` says which of its tokens are computed."""
+    def __init__(
+        self, fed_ids: Tensor, layout: Layout, device: torch.device, fed_positions: np.ndarray | None = None
+    ) -> None:
+        """`fed_ids` holds the sequences end to end in one row, and `layout` says which of its tokens are computed.
+
+        Without `fed_positions`, each sequence counts from 0.
+        """
         self.layout = layout
         self.handle = TreeHandle(layout.tree)
         self.wants_gradients = torch.is_grad_enabled()
         self.input_ids = to_device(fed_ids, device)
         if not np.array_equal(layout.fed_index, np.arange(fed_ids.shape[1])):
             self.input_ids = self.input_ids[:, to_device(layout.fed_index, device)]
-        self.position_ids = to_device(layout.tree.positions[None], device)
+        positions = layout.tree.positions if fed_positions is None else fed_positions[layout.fed_index]
+        self.position_ids = to_device(positions[None], device)
         is_real = np.arange(layout.tree.size) < layout.real_tokens
         self.is_real = to_device(is_real[None].astype(np.int64), device)
 

@@ -17,6 +17,7 @@ class Claim(NamedTuple):
     config_id: int  # The config stands for the model, since it is patched too and two models may have the same one.
     thread: int
     is_exclusive: bool
+    is_flat: bool  # Whether it is for a flat pass or its check, whose calls `padless.patch` must leave alone.
 
 
 current_claim: ContextVar[Claim | None] = ContextVar("claim", default=None)
@@ -50,11 +51,17 @@ def holding(claim: Claim) -> Iterator[None]:
             _claims.remove(claim)
 
 
+def is_in_flat_pass(config: object) -> bool:
+    """Tell whether this thread is running a flat pass, or the start-up check, on the model that has this config."""
+    claim = current_claim.get()
+    return claim is not None and claim.is_flat and claim.config_id == id(config)
+
+
 @torch.compiler.disable
-def claim_model(config: object, *, is_exclusive: bool) -> contextlib.ExitStack:
+def claim_model(config: object, *, is_exclusive: bool, is_flat: bool = True) -> contextlib.ExitStack:
     """Claim the model that has this config until `release_model`. Only calls that patch nothing may overlap."""
     held = contextlib.ExitStack()
-    held.enter_context(holding(Claim(id(config), threading.get_ident(), is_exclusive)))
+    held.enter_context(holding(Claim(id(config), threading.get_ident(), is_exclusive, is_exclusive and is_flat)))
     return held
 
 

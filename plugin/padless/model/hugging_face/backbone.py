@@ -19,7 +19,7 @@ from padless.model.hugging_face.attention import ATTENTION_NAME, HAS_MASK_INTERF
 from padless.model.hugging_face.caches import protect_cache_from_fsdp
 from padless.model.hugging_face.modules import find_mixers, text_modules, uses_attention_interface
 from padless.model.hugging_face.per_sequence import PerSequence
-from padless.model.hugging_face.rotary import embed_by_length, is_rotary_embedding, length_of_usual_frequencies
+from padless.model.hugging_face.rotary import FLOORS, embed_by_length, is_rotary_embedding, length_of_usual_frequencies
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch, patched_attributes
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # Settings that show only in long sequences, and what the start-up check makes of them.
-_SHRUNK = {r"(sliding|attention)_window(_size)?": 4, "attention_chunk_size": 5, r"floor_scale|.*_n_floor": 3}
+_SHRUNK = {r"(sliding|attention)_window(_size)?": 4, "attention_chunk_size": 5, FLOORS: 3}
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _ROUTER_LOSS_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
@@ -43,7 +43,11 @@ class HuggingFaceBackbone(Backbone):
         self.config = inner.config.get_text_config()
         self._has_fallen_back = False
         self.find_modules()
-        protect_cache_from_fsdp(inner)
+        self.add_hooks()
+
+    def add_hooks(self) -> None:
+        """Add the hooks that stay in the model."""
+        protect_cache_from_fsdp(self.inner)
 
     def find_modules(self) -> None:
         super().find_modules()
@@ -79,6 +83,10 @@ class HuggingFaceBackbone(Backbone):
         if len(on_tree) == len(self._mixers):
             return []
         return [mixer for mixer in self._mixers if mixer not in on_tree]
+
+    def has_only_tree_attention(self) -> bool:
+        """Tell whether every mixer is attention that padless runs on the tree."""
+        return not self._per_sequence_mixers()
 
     def why_never_share(self) -> str | None:
         per_sequence = self._per_sequence_mixers()
@@ -151,10 +159,13 @@ class HuggingFaceBackbone(Backbone):
             "return_dict": True,
         }
 
-    def call_unchanged(self, model: nn.Module, input_ids: Tensor, *, is_fused: bool) -> Tensor:
+    def stock_attention(self, *, is_fused: bool) -> list[Patch]:
+        """Return the patches that make the model use eager attention, or a fused one if it has that."""
         name = "sdpa" if is_fused and self.inner._supports_sdpa else "eager"
-        patches = self.attention_named(name) if self._attentions else []
-        with patched_attributes(*patches):
+        return self.attention_named(name) if self._attentions else []
+
+    def call_unchanged(self, model: nn.Module, input_ids: Tensor, *, is_fused: bool) -> Tensor:
+        with patched_attributes(*self.stock_attention(is_fused=is_fused)):
             mask = torch.ones_like(input_ids)
             return model(input_ids=input_ids, attention_mask=mask, use_cache=False, return_dict=True).logits
 

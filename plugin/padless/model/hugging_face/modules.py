@@ -28,8 +28,13 @@ def freeze_other_modalities(model: nn.Module) -> None:
 
 def uses_attention_interface(module: nn.Module) -> bool:
     """Tell whether the module's `forward` looks its attention function up in transformers' registry."""
+    return "ALL_ATTENTION_FUNCTIONS" in names_in_forward(module)
+
+
+def names_in_forward(module: nn.Module) -> tuple[str, ...]:
+    """Return the globals and attributes that the code of the module's `forward` names."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    return code.co_names if code else ()
 
 
 def find_mixers(module: nn.Module) -> Iterator[nn.Module]:
