@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from padless.integrations.composer.monitor import Monitor as Monitor
     from padless.integrations.composer.preference import DPO as DPO
     from padless.integrations.composer.preference import RewardModel as RewardModel
+    from padless.integrations.transformers.patch import patch as patch
+    from padless.integrations.transformers.patch import unpatch as unpatch
     from padless.model.flat_model import FlatModel as FlatModel
     from padless.model.objective import FlatOutput as FlatOutput
     from padless.model.scores import Scores as Scores
@@ -41,6 +43,8 @@ _MODULES = {
     "build_finetuning_loader": "padless.integrations.composer.data_spec",
     "build_preference_loader": "padless.integrations.composer.data_spec",
     "build_text_loader": "padless.integrations.composer.data_spec",
+    "patch": "padless.integrations.transformers.patch",
+    "unpatch": "padless.integrations.transformers.patch",
 }
 
 # A type checker that saw `__getattr__` would accept any name, a misspelt one too.

@@ -12,7 +12,7 @@ from padless.util.errors import PadlessError, has_warned, warn_once
 from padless.util.labels import IGNORED
 from padless.util.ranges import expand, find_in_runs
 
-_SHARING_OFF = "`share_prefixes` is off"
+SHARING_OFF = "`share_prefixes` is off"
 
 
 class LayoutOptions(NamedTuple):
@@ -26,12 +26,12 @@ class LayoutOptions(NamedTuple):
 
     def report_obstacle(self, row: "HostCopy") -> None:
         """Warn that prefixes are not shared, once, at the first row where that matters."""
-        if not self.obstacle or has_warned(_SHARING_OFF):
+        if not self.obstacle or has_warned(SHARING_OFF):
             return
         saving = find_prefixes_in(row.tokens, row.bounds[:-1], row.lengths).saving
         if saving > LEAST_SAVING:
             stake = f"Sharing would save {saving:.0%} of this batch's tokens."
-            warn_once(f"{_SHARING_OFF}, since {self.obstacle}. {stake}", _SHARING_OFF)
+            warn_once(f"{SHARING_OFF}, since {self.obstacle}. {stake}", SHARING_OFF)
 
 
 class Layout(NamedTuple):

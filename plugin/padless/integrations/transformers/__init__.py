@@ -1,0 +1,1 @@
+"""`padless.patch`, for the models and trainers of transformers and TRL."""
