@@ -3,6 +3,7 @@
 `make models` runs this file in each environment, to rewrite padless's list of architectures and its page of the docs.
 """
 
+import contextlib
 import copy
 import json
 import logging
@@ -18,7 +19,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from helpers import ROOT
+from padded_calls import ROWS, call_error, pad
 from padless import FlatModel, PadlessError
+from padless.model.padded.model_patch import patch_model
 from tiny_models import RELATED, UNRELATED, example, flat_batch, loss_alone
 
 LIST = ROOT / "plugin" / "padless" / "reports" / "architectures.json"
@@ -154,6 +157,64 @@ def judge(architecture, **overrides):
     return "flat" if output.computed_tokens < batch["input_ids"].numel() else "apart", ""
 
 
+def padded_batches():
+    """Batches padded on the right, on the left, and on the left with holes and positions of the caller's."""
+    rows = [*ROWS, list(range(100, 140))]
+    right, left, holes = (pad(rows, side, has_labels=True) for side in ("right", "left", "left"))
+    holes["attention_mask"][:, -6:-4] = 0
+    holes["labels"][:, -6:-3] = -100
+    numbered = left | {"position_ids": (left["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+    return [batch | {"use_cache": False} for batch in (right, left, numbered, holes)]
+
+
+def judge_patch(architecture, **overrides):
+    """How `padless.patch` runs a batch padded on the right: `flat`, `apart`, `padded`, or as `judge` says; and why."""
+    model = build(architecture, **overrides)
+    if hasattr(model.config, "output_router_logits"):
+        model.config.output_router_logits = True
+    stock, batches = copy.deepcopy(model), []
+    for batch in padded_batches():
+        with contextlib.suppress(Exception):  # Not every stock model takes each of them.
+            batches += [batch] if call_error(model, stock, batch) < 1e-5 else []
+    if not batches:
+        return "not built", "the stock model takes no padded batch"
+    try:
+        patch, verdicts = patch_model(model), []
+        for batch in batches:
+            before = patch.counts
+            error = call_error(model, stock, batch)
+            if not error < 1e-4:
+                return "WRONG", f"{error:.1e}, after {verdicts}"
+            padded, fed, computed = (after - earlier for after, earlier in zip(patch.counts, before, strict=True))
+            verdicts.append("padded" if computed == padded else "flat" if computed < fed else "apart")
+    except PadlessError as refusal:
+        return "refused", str(refusal).partition(": ")[2].partition(". Leave")[0]
+    except Exception as error:
+        return "CRASH", repr(error)
+    return verdicts[0], " ".join(verdicts[1:])
+
+
+def judge_both(architecture):
+    verdict = judge(architecture)
+    return verdict, (verdict if verdict[0] == "not built" else judge_patch(architecture))
+
+
+def patch_paragraph(lists):
+    """Names the architectures that `padless.patch` runs otherwise than flat rows do."""
+    titles = {
+        "flat": "shared",
+        "apart": "without padding, and not shared",
+        "padded": "run padded",
+        "refused": "refused",
+        "not built": "not tried, since the stock model takes no padded batch",
+    }
+    sentences = ["**`padless.patch`** does the same, but for these."]
+    for verdict, title in titles.items():
+        names = [name for name in lists.get("patch", {}).get(verdict, ()) if name not in lists.get(verdict, ())]
+        sentences += [f"{title.capitalize()}: {', '.join(names)}."] if names else []
+    return " ".join(sentences)
+
+
 def write_page(lists):
     titles = {
         "flat": "Flat rows, with shared prefixes",
@@ -165,6 +226,7 @@ def write_page(lists):
         parts.append(f"## transformers {own['version']}\n")
         for verdict, title in (*titles.items(), ("not built", "Not tried, since no tiny one could be built")):
             parts.append(textwrap.fill(f"**{title}** ({len(own[verdict])}): {', '.join(own[verdict])}.", 120) + "\n")
+        parts.append(textwrap.fill(patch_paragraph(own), 120) + "\n")
     PAGE.write_text("\n".join(parts))
 
 
@@ -175,16 +237,22 @@ def main(names):
     torch.set_num_threads(1)
     every = names or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     found = {verdict: [] for verdict in ("flat", "apart", "refused", "not built", "WRONG", "CRASH")}
+    patched = {verdict: [] for verdict in (*found, "padded")}
+    print(f"{'':28}{'flat rows':10}{'patch':10}")
     with multiprocessing.get_context("fork").Pool(2) as pool:
-        for name, (verdict, why) in zip(every, pool.imap(judge, every), strict=True):
-            print(f"{name:28}{verdict:10}{why[:150]}", flush=True)
+        for name, verdicts in zip(every, pool.imap(judge_both, every), strict=True):
+            (verdict, why), (patch_verdict, patch_why) = verdicts
+            reasons = "; ".join(dict.fromkeys(reason[:120] for reason in (why, patch_why) if reason))
+            print(f"{name:28}{verdict:10}{patch_verdict:10}{reasons}", flush=True)
             found[verdict].append(name)
-    print(", ".join(f"{len(own)} {verdict}" for verdict, own in found.items()))
-    if found.pop("WRONG") + found.pop("CRASH"):
+            patched[patch_verdict].append(name)
+    for title, lists in (("flat rows", found), ("patch", patched)):
+        print(f"{title}:", ", ".join(f"{len(own)} {verdict}" for verdict, own in lists.items()))
+    if [name for lists in (found, patched) for fault in ("WRONG", "CRASH") for name in lists.pop(fault)]:
         sys.exit(1)
     if not names:
         lists = json.loads(LIST.read_text()) | {
-            transformers.__version__[0]: {"version": transformers.__version__, **found}
+            transformers.__version__[0]: {"version": transformers.__version__, **found, "patch": patched}
         }
         LIST.write_text(json.dumps(dict(sorted(lists.items())), indent=1) + "\n")
         write_page(dict(sorted(lists.items())))

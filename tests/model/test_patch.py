@@ -86,6 +86,17 @@ def test_prefixes_are_computed_once_in_the_decoder_and_in_the_head(architecture,
     assert widths == [tree_size, tree_size + 1]  # The head also runs on one position of padding.
 
 
+@pytest.mark.skipif(not IS_V5, reason="transformers 4 has neither model.")
+@pytest.mark.parametrize("architecture", ["hunyuan_v1_dense", "beam"])
+def test_a_rotary_model_that_minds_where_a_sequence_starts_keeps_the_stock_positions(architecture, fast_bfloat16):
+    """One has a norm after the rotation, whose weights start equal. The other scales queries, very little at first."""
+    model, stock = twins(build(architecture))
+    batch = pad([*ROWS, list(range(100, 140))], "left")
+    assert computed_by(model, lambda: assert_same_call(model, stock, batch)) == batch["attention_mask"].sum()
+    rough = copy.deepcopy(model).bfloat16()
+    assert computed_by(rough, lambda: rough(**batch)) == batch["attention_mask"].sum()
+
+
 def test_rows_without_a_mask_share_and_logits_to_keep_is_honoured():
     model, stock = shared_twins("llama")
     input_ids = torch.tensor([[*PREFIX, 5, 6], [*PREFIX, 7, 8]])

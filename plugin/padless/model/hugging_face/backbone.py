@@ -19,7 +19,7 @@ from padless.model.hugging_face.attention import ATTENTION_NAME, HAS_MASK_INTERF
 from padless.model.hugging_face.caches import protect_cache_from_fsdp
 from padless.model.hugging_face.modules import find_mixers, text_modules, uses_attention_interface
 from padless.model.hugging_face.per_sequence import PerSequence
-from padless.model.hugging_face.rotary import FLOORS, embed_by_length, is_rotary_embedding, length_of_usual_frequencies
+from padless.model.hugging_face.rotary import embed_by_length, is_rotary_embedding, length_of_usual_frequencies
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch, patched_attributes
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # Settings that show only in long sequences, and what the start-up check makes of them.
-_SHRUNK = {r"(sliding|attention)_window(_size)?": 4, "attention_chunk_size": 5, FLOORS: 3}
+_SHRUNK = {r"(sliding|attention)_window(_size)?": 4, "attention_chunk_size": 5, r"floor_scale|.*_n_floor": 3}
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _ROUTER_LOSS_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
@@ -41,7 +41,7 @@ class HuggingFaceBackbone(Backbone):
     def __init__(self, inner: "PreTrainedModel") -> None:
         super().__init__(inner)
         self.config = inner.config.get_text_config()
-        self._has_fallen_back = False
+        self.has_fallen_back = False
         self.find_modules()
         self.add_hooks()
 
@@ -67,15 +67,15 @@ class HuggingFaceBackbone(Backbone):
     def fall_back(self) -> bool:
         if not self._tree_mixers():
             return False
-        self._has_fallen_back = True
+        self.has_fallen_back = True
         return True
 
     def undo_fall_back(self) -> None:
-        self._has_fallen_back = False
+        self.has_fallen_back = False
 
     def _tree_mixers(self) -> list[nn.Module]:
         """Return the mixers that run on the tree."""
-        return [] if self._has_fallen_back else self._attentions
+        return [] if self.has_fallen_back else self._attentions
 
     def _per_sequence_mixers(self) -> list[nn.Module]:
         """Return the mixers that are given each sequence as a row."""
@@ -121,7 +121,7 @@ class HuggingFaceBackbone(Backbone):
         if any(map(_waits_for_other_ranks, parts)):
             return 0  # One call, as on every other rank.
         # An attention that picks its own keys may break ties by the length of the row, so it gets no padding.
-        return 1 if self._has_fallen_back else 0.8
+        return 1 if self.has_fallen_back else 0.8
 
     def _stock_attention_name(self) -> str:
         name = self.config._attn_implementation or "eager"

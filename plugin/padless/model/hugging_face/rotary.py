@@ -1,8 +1,6 @@
 """LongRoPE and dynamic RoPE choose their frequencies by length, which must be each sequence's own."""
 
 import inspect
-import math
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -20,7 +18,6 @@ if TYPE_CHECKING:
 
 _Embedding = Tensor | tuple[Tensor, ...]  # Most models give cosines and sines, and some give one complex tensor.
 
-FLOORS = r"floor_scale|.*_n_floor"  # The settings that hold the length of a step in the scale of queries.
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
@@ -37,15 +34,6 @@ def length_of_usual_frequencies(config: "PretrainedConfig") -> int | None:
             lengths = rope.get(_ORIGINAL_LENGTH), getattr(config, _ORIGINAL_LENGTH, None)
             limits += [length for length in (*lengths, config.max_position_embeddings) if length]
     return min(limits, default=None)
-
-
-def first_position_that_counts(config: "PretrainedConfig") -> float:
-    """Return the position from which a model may scale its queries by where they stand, as Llama 4 does."""
-    settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    limits = [value - 1 for name, value in vars(config).items() if type(value) is int and re.fullmatch(FLOORS, name)]
-    if settings.get("llama_4_scaling_beta"):
-        limits.append(settings.get(_ORIGINAL_LENGTH, 0))
-    return min(limits, default=math.inf)
 
 
 def is_rotary_embedding(module: nn.Module) -> bool:

@@ -172,6 +172,8 @@ class ModelPatch:
             self._scorer.check_token_ids(call.tokens)
             if self._backbone.adds_noise_by_length():
                 raise CannotShare("NEFTune scales its noise by the batch's width")
+            if self._backbone.has_fallen_back:
+                raise CannotShare("its attention does something of its own, which may depend on the batch's width")
             if model_call := self._enclosing_call():
                 check_head_reads_real_tokens(self.model, model_call.arguments, call)
             candidate = TreeCall(call, rules.positions_of(call), self.layout_options(), inputs.device)

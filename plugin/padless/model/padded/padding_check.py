@@ -5,16 +5,18 @@ a hole, and a recurrent layer may carry the padding on. So each kind is tried on
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from padless.batching.layout import LayoutOptions
 from padless.model.check import Abilities, distance, in_check_mode
-from padless.model.device import is_out_of_memory, to_device
-from padless.model.hugging_face.rotary import first_position_that_counts
+from padless.model.device import is_dtensor, is_out_of_memory, is_sharded, to_device
+from padless.model.hugging_face.rotary import is_rotary_embedding
 from padless.model.padded.calls import CannotShare, PaddedCall
 from padless.model.padded.decoder import DecoderBackbone
 from padless.model.padded.tree_call import TreeCall
@@ -25,6 +27,7 @@ from padless.util.ranges import expand
 Numbering = Literal["column", "count"]
 
 _WIDTH = 16
+_CALL_ERRORS = (IndexError, RuntimeError, TypeError, ValueError)
 _LEAST_TOLERANCE = 1e-4
 _NOISE_FACTOR = 3
 _NEAR_PADDING = 3  # A convolution or a state passes padding on to the first tokens after it, and a median hides those.
@@ -43,7 +46,7 @@ class PaddingRules(NamedTuple):
     left_padding: Allowance
     holes: Allowance
     own_positions: Allowance
-    shiftable_below: float  # Below this position only distances count, so each sequence may start at 0.
+    is_shiftable: bool  # Whether only the distances between positions count, so that each sequence may start at 0.
     position_limit: float  # From here on, the rotary frequencies of all rows go by the batch's highest position.
 
     def positions_of(self, call: PaddedCall) -> np.ndarray:
@@ -65,7 +68,7 @@ class PaddingRules(NamedTuple):
         is_default = np.array_equal(positions, counts) and not (call.has_left_padding or call.has_holes)
         if call.positions is not None and not is_default and max(width, positions.max()) > self.own_positions.width:
             raise CannotShare("it has `position_ids`, which this model does not follow in every layer")
-        if positions.max() < self.shiftable_below:
+        if self.is_shiftable:
             return positions - np.minimum.reduceat(positions, call.bounds[:-1])[sequences]
         return positions
 
@@ -112,7 +115,7 @@ class _Trials:
             left_padding=self._allowance(self._call(columns >= 5)),
             holes=self._allowance(self._call((columns < 3) | (columns >= 8))) if has_only_attention else Allowance(),
             own_positions=self._allowance(self._call(columns >= 0, columns + columns // 2 + 3)),
-            shiftable_below=first_position_that_counts(backbone.config) if self._is_shiftable() else 0,
+            is_shiftable=self._is_shiftable(),
             position_limit=backbone.longest_sharing or math.inf,
         )
 
@@ -131,37 +134,52 @@ class _Trials:
         return Allowance()
 
     def _is_shiftable(self) -> bool:
+        """Tell whether positions only ever rotate the queries and keys that attention multiplies."""
+        config = self._backbone.config
         if self._backbone.longest_sequence:  # Its positions are learned.
             return False
-        columns = np.arange(_WIDTH)[None]
-        call = self._call(columns >= 0, columns + 5)
-        return (
-            self._distances_or_infinity(call, ["count"], self._backbone.ignored_softcap(), True)[0] <= self._tolerance
-        )
+        far_shift = max(getattr(config, "max_position_embeddings", 0) - _WIDTH, 1)
+        rotaries = [module for module in self._backbone.inner.modules() if is_rotary_embedding(module)]
+        # Shifted for all but the rotary embeddings, the results must be the very same. So no precision hides a fault.
+        unshifted = [(rotary, "forward", partial(_shifted_back, rotary.forward, far_shift)) for rotary in rotaries]
+        uneven = _uneven_weights(self._backbone.inner)
+        try:
+            usual, repeated = self._run_shifted(0, []), self._run_shifted(0, [])
+            if not distance(usual, self._run_shifted(far_shift, unshifted)) <= _NOISE_FACTOR * distance(
+                usual, repeated
+            ):
+                return False
+            return distance(self._run_shifted(0, uneven), self._run_shifted(5, uneven)) <= self._tolerance
+        except _CALL_ERRORS as error:
+            if is_out_of_memory(error):
+                raise
+            return False
+
+    def _run_shifted(self, shift: int, patches: list[Patch]) -> list[Tensor]:
+        call = self._call(np.ones((1, _WIDTH), bool))
+        with patched_attributes(*patches):
+            return self._run_tree(call, np.arange(_WIDTH) + shift)
 
     def _distances_or_infinity(
-        self, call: PaddedCall, numberings: list[Numbering], patches: list[Patch], is_renumbered: bool = False
+        self, call: PaddedCall, numberings: list[Numbering], patches: list[Patch]
     ) -> list[float]:
         try:
-            return self._distances(call, numberings, patches, is_renumbered)
-        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            return self._distances(call, numberings, patches)
+        except _CALL_ERRORS as error:
             if is_out_of_memory(error):
                 raise
             return [math.inf] * len(numberings)  # Such calls are left to the stock model, and to its own error.
 
-    def _distances(
-        self, call: PaddedCall, numberings: list[Numbering], patches: list[Patch], is_renumbered: bool = False
-    ) -> list[float]:
+    def _distances(self, call: PaddedCall, numberings: list[Numbering], patches: list[Patch]) -> list[float]:
         """Return how far a tree is from the stock decoder, for each way of numbering the tokens."""
-        distances = []
         with patched_attributes(*patches):
             expected = self._parts(self._run_stock(call), call)
-            for numbering in numberings:
-                positions = _positions(call._replace(positions=None) if is_renumbered else call, numbering)
-                tree_call = TreeCall(call, positions, self._options, self._device)
-                output = tree_call.run(self._backbone, self._abilities.faulty_kernels, {})
-                distances.append(distance(expected, self._parts(output.last_hidden_state, call)))
+            distances = [distance(expected, self._run_tree(call, _positions(call, way))) for way in numberings]
         return [math.inf if math.isnan(value) else value for value in distances]
+
+    def _run_tree(self, call: PaddedCall, positions: np.ndarray) -> list[Tensor]:
+        tree_call = TreeCall(call, positions, self._options, self._device)
+        return self._parts(tree_call.run(self._backbone, self._abilities.faulty_kernels, {}).last_hidden_state, call)
 
     def _run_stock(self, call: PaddedCall) -> Tensor:
         arrays = {"input_ids": call.tokens, "attention_mask": call.is_real.astype(np.int64)}
@@ -176,3 +194,23 @@ class _Trials:
         real_columns = np.flatnonzero(call.is_real[0])
         last_start = real_columns[np.diff(real_columns, prepend=-2) > 1][-1]
         return [hidden[0, real_columns.tolist()], hidden[0, last_start : last_start + _NEAR_PADDING]]
+
+
+def _shifted_back(
+    embed: Callable[..., object], shift: int, hidden: Tensor, position_ids: Tensor, *args: object, **kwargs: object
+) -> object:
+    return embed(hidden, position_ids - shift, *args, **kwargs)
+
+
+def _uneven_weights(model: nn.Module) -> list[Patch]:
+    """Return patches that make the channels of each vector of weights differ.
+
+    A scale after the rotation, as HunYuan has, shows only then, and those of a new model are all equal.
+    """
+    patches: list[Patch] = []
+    for module in () if is_sharded(model) else model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.ndim == 1 and weight.is_floating_point() and not is_dtensor(weight):
+                channels = torch.arange(len(weight), device=weight.device)
+                patches.append((module, name, weight * (0.75 + channels % 3 / 4).to(weight.dtype)))
+    return patches
