@@ -107,6 +107,12 @@ def trainer_flags() -> TrainerFlags:
     return TrainerFlags(bool(given.get("save_overwrite")), bool(given.get("autoresume")))
 
 
+def evaluated_metrics() -> list[Metric] | None:
+    """Return the metrics of the evaluator that is running among the callers, if one is. A model is not told them."""
+    variables = caller_variables(Trainer._eval_loop)
+    return list(variables["metrics"].values()) if variables else None
+
+
 def subset_being_given() -> int | None:
     """Return `train_subset_num_batches`, or 0 for none, if a trainer that is being told of it is among the callers.
 

@@ -18,12 +18,15 @@ from padless.batching.flat import BOUNDS, Batch, is_flat
 from padless.batching.layout import LayoutOptions
 from padless.batching.rank_batches import RankBatches
 from padless.integrations.composer.internals import AnyConfigModel, add_to_metric
+from padless.integrations.composer.padded_eval import evaluate_padded, is_in_context_metric
 from padless.model.backbone import Backbone
 from padless.model.flops import Flops
+from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.hugging_face.modules import freeze_other_modalities
 from padless.model.hugging_face.scoring import backbone_of
 from padless.model.objective import CrossEntropy, LiveModel, Objective, check_takes_padded_batches, compute_loss
-from padless.model.precision import FP8_TOKEN_MULTIPLE
+from padless.model.padded.model_patch import ModelPatch, patch_of
+from padless.model.precision import FP8_TOKEN_MULTIPLE, has_fp8_layers
 from padless.model.scorer import Scorer, Sharing
 from padless.util.labels import IGNORED
 
@@ -57,11 +60,6 @@ def _needs_logits(metric: Metric) -> bool:
     return type(metric) not in (LanguageCrossEntropy, LanguagePerplexity) and not _is_accuracy(metric)
 
 
-def _is_in_context_metric(metric: Metric) -> bool:
-    """Foundry gives every model these for evaluation. They are only ever updated with padded batches."""
-    return any(parent.__name__ == "InContextLearningMetric" for parent in type(metric).__mro__)
-
-
 def device_of(state: State) -> torch.device:
     """Return the device on which this rank's model computes."""
     return state.device.tensor_to_device(torch.zeros(())).device
@@ -72,7 +70,7 @@ def _precision_without_fp8(state: State) -> contextlib.AbstractContextManager[No
 
 
 class FlatRowModel(AnyConfigModel):
-    """Takes flat rows itself, and leaves every other batch to the stock class that follows it.
+    """Takes flat rows itself. Padded batches go to the stock class that follows it, whose model runs them as trees.
 
     A subclass calls `set_up_scorer` once the stock class is initialised. It may set another `objective` before that.
     """
@@ -90,6 +88,8 @@ class FlatRowModel(AnyConfigModel):
         backbone = self.make_backbone(maybe_get_underlying_model(self.model))
         self.scorer = Scorer(backbone, share_prefixes)
         self.objective.attach(backbone)
+        self._share_prefixes = share_prefixes
+        self._padded_patch: ModelPatch | None = None  # It is made for the first padded batch.
         # Not every config says how large its attention is, and one that differs by layer may refuse to.
         with contextlib.suppress(AttributeError, TypeError, RuntimeError):
             self._flops = Flops(backbone.inner, backbone.head())
@@ -128,10 +128,31 @@ class FlatRowModel(AnyConfigModel):
     def forward(self, batch: Batch, *, return_logits: bool = False) -> Outputs:
         if not is_flat(batch):
             self.scorer.check_ids_on_host(batch)
-            return self.scorer.call_unpatched(super().forward, batch)
+            patch = self._patch_for_padded_batches()
+            call = self.scorer.call_unpatched if patch is None else patch.call
+            return call(super().forward, batch)
         keeps_logits = self._begin_forward() or return_logits
         device = batch["input_ids"].device
         return compute_loss(self.objective, self.scorer, self.model, batch, device, keeps_logits=keeps_logits)
+
+    @torch.compiler.disable
+    def _patch_for_padded_batches(self) -> ModelPatch | None:
+        """Return None for a model that computes its padding, such as MPT, or that `padless.patch` has patched."""
+        backbone = self.scorer.backbone
+        is_language_model = isinstance(backbone, HuggingFaceBackbone) and backbone.predicts_tokens
+        if not is_language_model or backbone.inner.config.is_encoder_decoder or patch_of(backbone.inner):
+            return None
+        if self._padded_patch is None:
+            # `collator: padded` is the way out for a model that fails the check, so such a model is not refused.
+            self._padded_patch = ModelPatch(backbone.inner, self._share_prefixes, is_required=False)
+        return self._padded_patch
+
+    @property
+    def spared_padded_tokens(self) -> int:
+        """How many positions of all padded batches so far were not computed, since they were padding or shared."""
+        if self._padded_patch is None:
+            return 0
+        return self._padded_patch.counts.padded - self._padded_patch.counts.computed
 
     @torch.compiler.disable
     def _begin_forward(self) -> bool:
@@ -140,7 +161,7 @@ class FlatRowModel(AnyConfigModel):
         if self.return_logits or (not self.training and torch.is_grad_enabled()):
             return True
         metrics = self.get_metrics(is_train=self.training).values()
-        return any(_needs_logits(metric) and not _is_in_context_metric(metric) for metric in metrics)
+        return any(_needs_logits(metric) and not is_in_context_metric(metric) for metric in metrics)
 
     def generate(self, input_ids: Tensor, **keywords: object) -> Outputs:
         return self.scorer.call_unpatched(super().generate, input_ids, **keywords)
@@ -153,12 +174,26 @@ class FlatRowModel(AnyConfigModel):
 
     def eval_forward(self, batch: Batch, outputs: Outputs = None) -> Outputs:
         if not is_flat(batch):
+            if outputs is None and self._hides_labels_from_model(batch):
+                outputs = self._evaluate_padded(batch)
             return super().eval_forward(batch, outputs)
         if outputs is None:
             outputs = self.forward(batch)
         self.labels = outputs.get("targets")
         logits = outputs.get("logits")
         return logits if isinstance(logits, Tensor) else outputs
+
+    def _hides_labels_from_model(self, batch: Batch) -> bool:
+        """Tell whether the stock `eval_forward` would call a patched model without this padded batch's labels."""
+        if batch.get("mode") == "generate" or not (self.use_logits or batch.get("mode") == "icl_task"):
+            return False
+        is_patched = self._patch_for_padded_batches() or patch_of(self.scorer.backbone.inner)
+        return bool(is_patched) and isinstance(batch.get("labels"), Tensor)
+
+    def _evaluate_padded(self, batch: Batch) -> Outputs:
+        head = self.scorer.backbone.head()
+        takes_any_tokens = head is not None and not has_fp8_layers(head) and self.config.use_return_dict
+        return evaluate_padded(self.forward, batch, head if takes_any_tokens else None, shifts_labels=self.shift_labels)
 
     def update_metric(self, batch: Batch, outputs: Outputs, metric: Metric) -> Mapping[str, object]:
         has_only_losses = is_flat(batch) and isinstance(outputs, Mapping)  # Otherwise `outputs` are the logits.
@@ -183,6 +218,8 @@ class FlatRowModel(AnyConfigModel):
 
 class CausalLM(FlatRowModel):
     """Composer's `HuggingFaceModel`, for a causal language model that is fed flat rows.
+
+    It runs padded batches as trees too, so its logits at their padding mean nothing.
 
     Args:
         model: A causal language model of transformers, with or without PEFT.

@@ -23,6 +23,7 @@ from padless.config.keys import plain
 from padless.config.values import YamlMapping, YamlValue
 from padless.data.examples.encoded import TOKEN_ENTRIES
 from padless.integrations.composer.data_spec import Loader
+from padless.integrations.composer.internals import unwrapped_model
 from padless.integrations.composer.kept_losses import KeptLosses
 from padless.integrations.composer.object_stores import Destination
 from padless.integrations.composer.outputs import OutputGuard
@@ -127,12 +128,15 @@ class Monitor(Callback):
         self._computed = 0
         self._losses: list[tuple[BatchMetadata, torch.Tensor]] = []
 
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self._spared_before = _spared_padded_tokens(state)
+
     def after_forward(self, state: State, logger: Logger) -> None:
         batch, outputs, metadata = state.batch, state.outputs, state.batch[METADATA]
         if not metadata.lengths:
             return
-        fed = count_with_padding(batch)
-        self._computed += outputs.get("computed_tokens", fed) if isinstance(outputs, Mapping) else fed
+        computed = count_with_padding(batch) - (_spared_padded_tokens(state) - self._spared_before)
+        self._computed += outputs.get("computed_tokens", computed) if isinstance(outputs, Mapping) else computed
         if not (self._kept or len(self._source_names) > 1):
             return
         if metadata.keeps_groups_whole:
@@ -186,6 +190,11 @@ class Monitor(Callback):
                 for source, loss in zip(microbatch.sources, losses.tolist(), strict=True):
                     counts[f"{names[source]}/loss"] += loss
         return counts
+
+
+def _spared_padded_tokens(state: State) -> int:
+    """Return the model's running count. A stock model computes every position."""
+    return getattr(unwrapped_model(state), "spared_padded_tokens", 0)
 
 
 def _from_every_rank(state: State, counts: dict[str, float], replication: int) -> dict[str, np.ndarray]:
