@@ -83,7 +83,7 @@ runs/trl/.ready: benchmarks/trl-requirements.txt | $(UV)
 	$(UV) pip install --quiet --python runs/trl/bin/python --requirement $<
 	touch $@
 
-bench: setup runs/trl/.ready
+bench: setup .venv-core/.ready runs/trl/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lock: | $(UV)

@@ -10,7 +10,19 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks import chats, data_path, losses, pairs, release, results, scale, training, trees
+from benchmarks import (
+    chats,
+    data_path,
+    losses,
+    multiple_choice,
+    pairs,
+    patching,
+    release,
+    results,
+    scale,
+    training,
+    trees,
+)
 from benchmarks.sets import PairSet, public_sets
 
 BENCHMARKS = {
@@ -22,6 +34,11 @@ BENCHMARKS = {
     "grouped": training.grouped,
     "grouped-trl": training.grouped_against_trl,
     "pairs": pairs.pairs,
+    "patch-grpo": patching.grpo,
+    "patch-dpo": patching.dpo,
+    "patch-plain": patching.plain,
+    "patch-lm-eval": multiple_choice.lm_eval,
+    "patch-icl": multiple_choice.icl,
     "trees": trees.trees,
     "chats": chats.chats,
     "losses": losses.losses,
@@ -43,17 +60,17 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--max-seq-len", type=int, default=1024)
     parser.add_argument("--batch-size", type=int, default=8, help="examples in a step, which is one microbatch")
-    parser.add_argument(
-        "--steps", type=int, default=30 if torch.cuda.is_available() else 10, help="timed steps of each side"
-    )
+    parser.add_argument("--steps", type=int, dest="given_steps", metavar="STEPS", help="timed steps of each side")
     parser.add_argument("--precision", default="amp_bf16" if torch.cuda.is_available() else "fp32")
     parser.add_argument("--release", default="e860d4b", help="the commit that `--only release` compares with")
     parser.add_argument(
         "--release-parts", nargs="+", choices=release.PARTS, default=list(release.PARTS), help="what it times"
     )
-    parser.add_argument("--trl-python", default="runs/trl/bin/python")
+    parser.add_argument("--trl-python", default="runs/trl/bin/python", help="has TRL, on Foundry's torch")
+    parser.add_argument("--core-python", default=".venv-core/bin/python", help="has padless, TRL and lm-eval")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"))
     options = parser.parse_args()
+    options.steps = options.given_steps or (30 if torch.cuda.is_available() else 10)
     if options.data is None and not options.data_dir.is_dir():
         parser.error("name your own data with --data, or the folder of the public sets with --data-dir")
     user_sets = options.data and [PairSet(options.data.stem, options.data, options.prompt, options.response)]

@@ -44,6 +44,8 @@ def duel(options: Namespace, commands: list[list[str]], steps: list[int]) -> lis
             print(f"step {step}:", *(f"{found[turn][-1]['seconds']:.1f} s" for turn in turns), file=log, flush=True)
             for turn in turns[1:]:
                 _check_losses(found[0][-1], found[turn][-1], 1e-3 if options.precision == "fp32" else 3e-2)
+                if options.precision == "fp32":  # Coarser rounding may change a close choice.
+                    _check_accuracy(found[0][-1], found[turn][-1])
     return [each[1:] for each in found]
 
 
@@ -51,9 +53,16 @@ def _check_losses(ours: Step, theirs: Step, tolerance: float) -> None:
     pairs = [(ours["loss"], theirs["loss"])]
     if sampled := theirs.get("sampled_losses"):
         pairs = [(ours["sequence_losses"][key], loss) for key, loss in sampled.items()]
+    if "gradient_norm" in theirs:
+        pairs.append((ours["gradient_norm"], theirs["gradient_norm"]))
     for pair in pairs:
-        if not math.isclose(*pair, rel_tol=tolerance):
-            raise SystemExit(f"The losses of a step differ, {pair}, so speeds cannot be compared.")
+        if not math.isclose(*pair, rel_tol=tolerance, abs_tol=1e-6):  # GRPO's loss may be zero but for rounding.
+            raise SystemExit(f"The losses or gradients of a step differ, {pair}, so speeds cannot be compared.")
+
+
+def _check_accuracy(ours: Step, theirs: Step) -> None:
+    if ours.get("accuracy") != theirs.get("accuracy"):
+        raise SystemExit(f"The accuracies of a turn differ: {ours['accuracy']} and {theirs['accuracy']}.")
 
 
 def ratio_of_times(ours: list[Step], theirs: list[Step]) -> tuple[float, list[float]]:
@@ -63,14 +72,17 @@ def ratio_of_times(ours: list[Step], theirs: list[Step]) -> tuple[float, list[fl
     return other.sum() / own.sum(), np.quantile(other[draws].sum(1) / own[draws].sum(1), [0.025, 0.975]).tolist()
 
 
-def speed_up(measure: str, against: str, ours: list[Step], theirs: list[Step]) -> Result:
+def speed_up(
+    measure: str, against: str, ours: list[Step], theirs: list[Step], *, work: str = "Training", note: str = ""
+) -> Result:
     ratio, interval = ratio_of_times(ours, theirs)
     tokens = sum(step["tokens"] for step in ours)
     own, other = (tokens / sum(step["seconds"] for step in steps) for steps in (ours, theirs))
     detail = f"{own:,.0f} and {other:,.0f} tokens/s; {len(ours)} steps"
     detail += ", sampled" if theirs[0].get("sampled_losses") else ""
+    detail += f"; {note}" if note else ""
     fewer = sum(step["computed"] for step in theirs) / sum(step["computed"] for step in ours)
-    return Result(f"Training, {measure}", against, ratio, "x", detail, interval, fewer)
+    return Result(f"{work}, {measure}", against, ratio, "x", detail, interval, fewer)
 
 
 def memory_ratio(measure: str, against: str, ours: float, theirs: float) -> Result:

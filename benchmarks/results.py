@@ -15,7 +15,7 @@ class Result:
     unit: str  # `x`, `%`, or what follows the number.
     detail: str = ""
     spread: Sequence[float] = ()
-    fewer_tokens: float | None = None  # Of a speed-up in training: the tokens that the other computes, over ours.
+    fewer_tokens: float | None = None  # Of a speed-up: the tokens that the other computes, over ours.
 
     def show(self, value: float) -> str:
         return {"x": f"{value:.2f}x", "%": f"{value:.2%}"}.get(
