@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from padless.model.padded.interception import Keywords
+from padless.model.padded.interception import Forward, Keywords
 from padless.util.errors import PadlessError
 from padless.util.labels import IGNORED
 from padless.util.ranges import bounds_of
@@ -65,12 +65,12 @@ class PaddedCall(NamedTuple):
 
 def named_arguments(module: nn.Module, args: tuple[object, ...], kwargs: Keywords) -> Keywords:
     """Return all the arguments of a call of this module's `forward`, by their names."""
-    return {**dict(zip(_parameter_names(type(module)), args, strict=False)), **kwargs}
+    return {**dict(zip(_parameter_names(type(module).forward), args, strict=False)), **kwargs}
 
 
 @functools.cache
-def _parameter_names(module_class: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(module_class.forward).parameters)[1:]
+def _parameter_names(method: Forward) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 def uses_cache(arguments: Keywords) -> bool:
@@ -126,7 +126,9 @@ def _check_keywords(model: PreTrainedModel, decoder: nn.Module, arguments: Keywo
         if name in _TOKEN_TYPES and isinstance(value, Tensor):
             # They mark images in a vision-language model. GPT-2 embeds them, and Llama has no use for them.
             has_images = model.config.get_text_config() is not model.config
-            if (has_images and not value.any()) or (not has_images and name not in _parameter_names(type(decoder))):
+            if (has_images and not value.any()) or (
+                not has_images and name not in _parameter_names(type(decoder).forward)
+            ):
                 continue
         raise CannotShare(f"it has `{name}`")
 

@@ -141,7 +141,9 @@ class _Trials:
         far_shift = max(getattr(config, "max_position_embeddings", 0) - _WIDTH, 1)
         rotaries = [module for module in self._backbone.inner.modules() if is_rotary_embedding(module)]
         # Shifted for all but the rotary embeddings, the results must be the very same. So no precision hides a fault.
-        unshifted = [(rotary, "forward", partial(_shifted_back, rotary.forward, far_shift)) for rotary in rotaries]
+        unshifted: list[Patch] = [
+            (rotary, "forward", partial(_shifted_back, rotary.forward, far_shift)) for rotary in rotaries
+        ]
         uneven = _uneven_weights(self._backbone.inner)
         try:
             usual, repeated = self._run_shifted(0, []), self._run_shifted(0, [])
