@@ -11,7 +11,7 @@ import padless
 from helpers import sweep
 from padless.model.padded.model_patch import patch_of
 from trainer_helpers import VOCABULARY, assert_same_update, run, small_model, tokenizer, twins
-from trl_helpers import classifier, distillation, dpo, grpo, kto, lora, reward, rloo, sft, sum_of_tokens
+from trl_helpers import classifier, distillation, dpo, grpo, kto, lora, reward, rloo, rollouts, sft, sum_of_tokens
 
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2}
 SCATTERED = "stay in the microbatches"
@@ -39,9 +39,10 @@ TRAINERS = {
     "rloo": (lambda: rloo(**EVALUATED), ["reward", "eval_loss"]),
     "distillation": (lambda: distillation(**EVALUATED), ["eval_loss"]),
 }
+VARIANTS = ["dpo with a synced reference", "dpo precomputed", "sft with a router loss"]
 
 
-@pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.parametrize("name", sweep(TRAINERS, always=TRAINERS.keys() - VARIANTS))
 def test_the_update_is_the_same_with_fewer_tokens(name, caplog):
     build, metrics = TRAINERS[name]
     patched = twins(build, metrics=["loss", *metrics])
@@ -86,6 +87,19 @@ def test_losses_by_row_are_regrouped(loss_type, caplog):
 def test_rows_stay_in_their_optimizer_step(arguments):
     patched = twins(lambda: grpo(**arguments))
     assert patched.computed < patched.fed
+
+
+def test_what_each_token_carries_moves_with_its_row():
+    def with_tool_output(prompts, trainer):
+        output = rollouts(prompts, trainer)
+        return {**output, "env_mask": [[token % 2 for token in tokens] for tokens in output["completion_ids"]]}
+
+    def build():
+        options = {"rollout_func": with_tool_output, "peft_config": lora()}
+        return grpo(small_model("gpt2"), options, beta=0.3, num_iterations=2, pad_to_multiple_of=2)
+
+    patched = twins(build)
+    assert patched.fed > 2 * patched.computed
 
 
 class OwnLoss(trl.GRPOTrainer):

@@ -213,7 +213,7 @@ def _rows_of(microbatches: list[Inputs]) -> StepRows:
 def _rearranged(microbatches: list[Inputs], arrangement: np.ndarray, pad_token: int) -> list[Inputs]:
     """Return new microbatches, in which each row is in the one that `arrangement` names."""
     width = max(inputs["completion_ids"].shape[1] for inputs in microbatches)
-    all_rows = {}
+    all_rows: dict[str, Tensor | list[object]] = {}
     for key, first_value in microbatches[0].items():
         values = [inputs[key] for inputs in microbatches]
         if key in _COMPLETION_COLUMNS:
