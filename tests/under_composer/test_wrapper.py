@@ -105,3 +105,12 @@ def test_on_meta_lora_that_starts_in_another_way_is_refused(tiny, numbers):
     keys = model_keys(tiny, pretrained=False, init_device="meta", peft_config={**LORA, "init_lora_weights": "pissa"})
     with pytest.raises(PadlessError, match="Use `mixed`"):
         build_model(keys, numbers, {})
+
+
+@pytest.mark.sweep
+def test_a_compiled_wrapper_runs_a_padded_batch_as_a_tree():
+    tokens = torch.tensor([[5, 6, 7, 0, 0], [5, 6, 8, 9, 10]])
+    batch = {"input_ids": tokens, "attention_mask": tokens != 0, "labels": tokens.masked_fill(tokens == 0, -100)}
+    wrapped = CausalLM(tiny_model("llama"))
+    torch.testing.assert_close(torch.compile(wrapped, backend="eager")(batch).loss, tiny_model("llama")(**batch).loss)
+    assert wrapped.spared_padded_tokens >= 2

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
@@ -66,7 +67,13 @@ class Headless(nn.Module):
         output = self.decoder.forward(**arguments)
         if getattr(output, "last_hidden_state", None) is None:
             raise NotImplementedError("no part of it takes token ids and gives hidden states")
-        return ModelOutput(logits=self.head(output.last_hidden_state), of_decoder=output)
+        return _with_logits(output, self.head(output.last_hidden_state))
+
+
+@torch.compiler.disable
+def _with_logits(of_decoder: ModelOutput, logits: torch.Tensor) -> ModelOutput:
+    """torch.compile would rebuild a bare `ModelOutput` without its attributes."""
+    return ModelOutput(logits=logits, of_decoder=of_decoder)
 
 
 class DecoderBackbone(HuggingFaceBackbone):
