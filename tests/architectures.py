@@ -57,6 +57,8 @@ OWN_SETTINGS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "jamba": {"use_mamba_kernels": False, "attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1]},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    **{name: {"is_decoder": True} for name in ("bert-generation", "ernie")},
     "mamba2": {"num_heads": 8},
     "phimoe": {"sliding_window": 16},
     "deepseek_v2": {"num_experts_per_tok": 2},
@@ -133,7 +135,7 @@ def left_padded(examples):
 
 
 def judge(architecture, **overrides):
-    """`flat`, `apart` (flat, without sharing), `refused`, `not built`, `WRONG` or `CRASH`; and why."""
+    """`flat` (shared wholly), `partly`, `apart` (not shared), `refused`, `not built`, `WRONG` or `CRASH`; and why."""
     try:
         model = build(architecture, **overrides)
         reference = copy.deepcopy(model)
@@ -148,13 +150,30 @@ def judge(architecture, **overrides):
         torch.testing.assert_close(wrapped(left_padded(UNRELATED)).loss, padded, atol=0, rtol=0, equal_nan=True)
         output = wrapped(batch := flat_batch(EXAMPLES))
         error = error_of(output.loss - (output.router_loss or 0), loss_alone(reference, EXAMPLES), model, reference)
+        if hasattr(model.config, "output_router_logits"):
+            error = max(error, router_error(model, reference))
     except PadlessError as refusal:
         return "refused", str(refusal).partition(": ")[2].partition(". Give")[0]
     except Exception as error:
         return "CRASH", repr(error)
     if not error < 1e-4:
         return "WRONG", f"{error:.1e}"
-    return "flat" if output.computed_tokens < batch["input_ids"].numel() else "apart", ""
+    if output.computed_tokens == batch["input_ids"].numel():
+        return "apart", wrapped.layout_options().obstacle
+    unfolded = wrapped.scorer.backbone.name_unfolded_mixer()
+    return ("partly", unfolded) if unfolded else ("flat", "")
+
+
+def router_error(model, reference):
+    """The error that sharing makes in the router's loss and its gradient."""
+    model.config.output_router_logits = reference.config.output_router_logits = True
+    try:
+        expected = FlatModel(reference, share_prefixes=False)(flat_batch(EXAMPLES)).router_loss
+    except PadlessError:
+        return 0
+    if expected is None or not expected.requires_grad or not expected:
+        return 0
+    return error_of(FlatModel(model)(flat_batch(EXAMPLES)).router_loss, expected, model, reference)
 
 
 def padded_batches():
@@ -186,7 +205,8 @@ def judge_patch(architecture, **overrides):
             if not error < 1e-4:
                 return "WRONG", f"{error:.1e}, after {verdicts}"
             padded, fed, computed = (after - earlier for after, earlier in zip(patch.counts, before, strict=True))
-            verdicts.append("padded" if computed == padded else "flat" if computed < fed else "apart")
+            shared = "partly" if patch.layout_options().unfolds_paths else "flat"
+            verdicts.append("padded" if computed == padded else shared if computed < fed else "apart")
     except PadlessError as refusal:
         return "refused", str(refusal).partition(": ")[2].partition(". Leave")[0]
     except Exception as error:
@@ -202,7 +222,8 @@ def judge_both(architecture):
 def patch_paragraph(lists):
     """Names the architectures that `padless.patch` runs otherwise than flat rows do."""
     titles = {
-        "flat": "shared",
+        "flat": "shared wholly",
+        "partly": "shared partly",
         "apart": "without padding, and not shared",
         "padded": "run padded",
         "refused": "refused",
@@ -217,15 +238,18 @@ def patch_paragraph(lists):
 
 def write_page(lists):
     titles = {
-        "flat": "Flat rows, with shared prefixes",
-        "apart": "Flat rows, without",
+        "flat": "Prefixes shared wholly",
+        "partly": "Shared partly, with the mixer that is given each sequence whole",
+        "apart": "Flat rows without sharing, with the reason",
         "refused": "`collator: padded` only",
     }
     parts = [PAGE.read_text().partition("\n## ")[0]]
     for own in lists.values():
         parts.append(f"## transformers {own['version']}\n")
         for verdict, title in (*titles.items(), ("not built", "Not tried, since no tiny one could be built")):
-            parts.append(textwrap.fill(f"**{title}** ({len(own[verdict])}): {', '.join(own[verdict])}.", 120) + "\n")
+            names = [f"{name} ({own['why'][name]})" if name in own["why"] else name for name in own[verdict]]
+            text = f"**{title}** ({len(names)}): {', '.join(names) or 'none'}."
+            parts.append(textwrap.fill(text, 120, break_on_hyphens=False) + "\n")
         parts.append(textwrap.fill(patch_paragraph(own), 120) + "\n")
     PAGE.write_text("\n".join(parts))
 
@@ -236,7 +260,8 @@ def main(names):
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     every = names or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    found = {verdict: [] for verdict in ("flat", "apart", "refused", "not built", "WRONG", "CRASH")}
+    found = {verdict: [] for verdict in ("flat", "partly", "apart", "refused", "not built", "WRONG", "CRASH")}
+    whys = {}
     patched = {verdict: [] for verdict in (*found, "padded")}
     print(f"{'':28}{'flat rows':10}{'patch':10}")
     with multiprocessing.get_context("fork").Pool(2) as pool:
@@ -245,6 +270,7 @@ def main(names):
             reasons = "; ".join(dict.fromkeys(reason[:120] for reason in (why, patch_why) if reason))
             print(f"{name:28}{verdict:10}{patch_verdict:10}{reasons}", flush=True)
             found[verdict].append(name)
+            whys |= {name: why} if verdict in ("partly", "apart") else {}
             patched[patch_verdict].append(name)
     for title, lists in (("flat rows", found), ("patch", patched)):
         print(f"{title}:", ", ".join(f"{len(own)} {verdict}" for verdict, own in lists.items()))
@@ -252,7 +278,7 @@ def main(names):
         sys.exit(1)
     if not names:
         lists = json.loads(LIST.read_text()) | {
-            transformers.__version__[0]: {"version": transformers.__version__, **found, "patch": patched}
+            transformers.__version__[0]: {"version": transformers.__version__, **found, "why": whys, "patch": patched}
         }
         LIST.write_text(json.dumps(dict(sorted(lists.items())), indent=1) + "\n")
         write_page(dict(sorted(lists.items())))

@@ -23,6 +23,7 @@ class LayoutOptions(NamedTuple):
     longest_sharing: int | None = None  # A longer sequence shares nothing.
     skips_unlabelled_ends: bool = False  # Whether it leaves out the tokens after a sequence's last label.
     obstacle: str | None = None  # Why it does not share, though it was asked to.
+    unfolds_paths: bool = False  # Whether some layer computes each sequence whole, and so needs memory for all.
 
     def report_obstacle(self, row: "HostCopy") -> None:
         """Warn that prefixes are not shared, once, at the first row where that matters."""

@@ -103,7 +103,7 @@ class Splitter:
 
 
 def _is_shared(load: Load, options: LayoutOptions | None) -> bool:
-    """Tell whether the model will share the prefixes of all these entries."""
-    if options is None or not options.shares_prefixes:
+    """Tell whether the model will share the prefixes of all these entries, in every layer."""
+    if options is None or not options.shares_prefixes or options.unfolds_paths:
         return False
     return not options.longest_sharing or max(load.lengths, default=0) <= options.longest_sharing

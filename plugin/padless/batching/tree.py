@@ -89,6 +89,19 @@ class Tree:
         close_from(0, self.size)
         return sorted(nodes)
 
+    @cached_property
+    def ancestry(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each node, the index of its parent, or -1, and how many ancestors it has."""
+        parents, depths = [], []
+        ancestors: list[int] = []
+        for index, node in enumerate(self.nodes):
+            while ancestors and self.nodes[ancestors[-1]].subtree_end <= node.start:
+                ancestors.pop()
+            parents.append(ancestors[-1] if ancestors else -1)
+            depths.append(len(ancestors))
+            ancestors.append(index)
+        return np.array(parents), np.array(depths)
+
     def _branches(self) -> Iterator[tuple[int, int, int]]:
         """Give each branch's first position, and its start and end among the tree's tokens."""
         bounds = self.branch_bounds.tolist()

@@ -102,6 +102,11 @@ class Backbone(ABC):
         """Whether the model adds a loss that balances its experts."""
         return bool(getattr(self.config, "output_router_logits", False))
 
+    @property
+    def unfolds_paths(self) -> bool:
+        """Whether some layer is given each sequence whole, though the rest of the model shares their prefixes."""
+        return False
+
     def why_never_share(self) -> str | None:
         """Say why this model cannot compute a prefix once for several sequences, in any mode."""
         return None
@@ -111,8 +116,6 @@ class Backbone(ABC):
 
         Each module is asked for its own mode, since PEFT adds modules in training mode to a model in eval mode.
         """
-        if self.has_router_loss and any(module.training for module in self.inner.modules()):
-            return "the model has a router loss, which counts every token"
         if minds_dropout and not self.is_dropout_off and any(rate.is_active for rate in self._dropout_rates):
             return "each sequence draws its own dropout (`share_prefixes: always` draws once for a shared prefix)"
         if minds_dropout and any(module.training for module in self._sampling_modules):

@@ -23,6 +23,7 @@ from padless.model.heads import ChunkedLossHead, LogitsHead
 from padless.model.inputs import FlatInputs, targets_of
 from padless.model.patching import Patch, patched_attributes
 from padless.model.precision import rounding_step, without_fp8
+from padless.model.recurrent.scan_check import find_scans_with_bounds
 from padless.util.errors import PadlessError, warn_once
 
 _LENGTHS = [12, 7, 11]
@@ -39,6 +40,11 @@ class Abilities(NamedTuple):
     why_not_chunk: str | None  # None if the loss can be computed a chunk of logits at a time.
     faulty_kernels: frozenset[str] = frozenset()  # The names of the attention kernels that must not be used.
     noise: float = 0.0  # How far one step of rounding in the embeddings moves the logits.
+    scans_with_bounds: frozenset[str] = frozenset()  # The names of the scans that take the bounds of sequences.
+
+    def choose_kernels(self, inputs: FlatInputs) -> None:
+        """Have a pass use only the kernels that have passed."""
+        inputs.handle.faulty_kernels, inputs.scans_with_bounds = self.faulty_kernels, self.scans_with_bounds
 
 
 class _Result(NamedTuple):
@@ -94,7 +100,7 @@ def _find_abilities(backbone: Backbone, comparison: "_Comparison") -> Abilities:
                 raise backbone.refusal(first_cause) from error
         else:
             if first_cause:
-                warn_once(f"The model's own attention is run on each sequence, which is slower, since {first_cause}.")
+                warn_once(f"Some of the model's layers are run on each sequence, which is slower, since {first_cause}.")
             return abilities
 
 
@@ -111,6 +117,7 @@ class _Comparison:
         # A backward pass of its own would upset FSDP. There, only that of the attention kernel is checked.
         self._checks_gradients = not is_sharded(model)
         self._kernel_faults: dict[str, str] = {}  # By the kernel's name.
+        self._scans_with_bounds: frozenset[str] = frozenset()
         self._is_head_parallel = False
 
     def run(self) -> Abilities:
@@ -119,11 +126,13 @@ class _Comparison:
 
     def _compare(self) -> Abilities:
         # The plain kernel runs anywhere, so it shows which calls the model makes before any other kernel is trusted.
+        self._scans_with_bounds = frozenset()
         plain, inputs = self._run_together(self._sequences, uses_plain_kernel=True)
         self._check_logits_are_whole(plain)
         # FSDP may compute in another type than that of its weights, which the logits show.
         self._rounding_step = rounding_step(self._model, self._device, plain.logits[0].dtype)
         self._kernel_faults = find_faulty_kernels(inputs.handle.calls, self._rounding_step)
+        self._scans_with_bounds = find_scans_with_bounds((inputs.scans or {}).values(), self._rounding_step)
         alone = self._run_alone()
         noise = self._measure_noise(alone, inputs.layout)
         tolerances = _Distances(*np.maximum(_LEAST_TOLERANCE, _NOISE_FACTOR * np.array(noise)))
@@ -140,7 +149,9 @@ class _Comparison:
         why_not_chunk = self._why_not_chunk(together.logits) if self._backbone.predicts_tokens else None
         for fault in self._kernel_faults.values():
             warn_once(f"The next attention kernel is used, which may be slower, since {fault}.")
-        return Abilities(shares_prefixes, why_not_chunk, frozenset(self._kernel_faults), noise.logits)
+        return Abilities(
+            shares_prefixes, why_not_chunk, frozenset(self._kernel_faults), noise.logits, self._scans_with_bounds
+        )
 
     def _check_logits_are_whole(self, result: _Result) -> None:
         if not (self._is_head_parallel and self._backbone.predicts_tokens):
@@ -190,7 +201,10 @@ class _Comparison:
             )
 
     def _is_sharing_exact(self, alone: _Result, tolerances: _Distances) -> bool:
-        shared, inputs = self._run_together(self._sequences, shares_prefixes=True)
+        try:
+            shared, inputs = self._run_together(self._sequences, shares_prefixes=True)
+        except NotImplementedError:
+            return False
         distances = self._distances(alone, shared, inputs.layout)
         # Most of the last sequence is prefix, so a median over all of it would hide a fault in its branch.
         branch_distance = distance([alone.logits[2][_COMMON_PREFIX:]], [shared.logits[2][_COMMON_PREFIX:]])
@@ -253,7 +267,7 @@ class _Comparison:
         with torch.set_grad_enabled(self._checks_gradients):
             inputs = self._inputs(self._batch(sequences), shares_prefixes=shares_prefixes)
         if uses_plain_kernel:
-            inputs.handle = TreeHandle(inputs.layout.tree, ByNode())
+            inputs.handle, inputs.scans = TreeHandle(inputs.layout.tree, ByNode()), {}
         head = LogitsHead(self._backbone, to_device(inputs.layout.computed_index, self._device))
 
         def call_head(hidden: Tensor) -> Tensor:
@@ -273,6 +287,7 @@ class _Comparison:
         options = LayoutOptions(shares_prefixes, self._token_multiple, self._backbone.longest_sharing)
         inputs = FlatInputs(batch["input_ids"], HostCopy(batch).layout(options), self._device)
         inputs.handle.faulty_kernels = frozenset(self._kernel_faults)
+        inputs.scans_with_bounds = self._scans_with_bounds
         return inputs
 
     def _differentiate(self, forward: Callable[[], Tensor], sequences: list[np.ndarray]) -> _Result:

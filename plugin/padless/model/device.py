@@ -60,6 +60,12 @@ def select_tokens(hidden: Tensor, index: Tensor) -> Tensor:
     return DTensor.from_local(selected, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
+def select_with_zeros(values: Tensor, dimension: int, index: Tensor) -> Tensor:
+    """Select along a dimension, in which the index one past the end stands for zeros."""
+    zeros = values.new_zeros(values.narrow(dimension, 0, 1).shape)
+    return torch.cat([values, zeros], dimension).index_select(dimension, index.to(values.device))
+
+
 def whole_weights(model: nn.Module) -> dict[str, Tensor]:
     """Gather the model's full weights on the host. All ranks call this together, and rank 0 is sure to get them."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict  # A slow import.

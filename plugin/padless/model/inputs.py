@@ -1,6 +1,6 @@
 """The tensors that one pass computes on, and those that say what it is to predict."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from padless.batching.layout import HostCopy, Layout, LayoutOptions
 from padless.batching.metadata import METADATA, BatchMetadata
 from padless.model.attention.attend import TreeHandle
 from padless.model.device import to_device
+from padless.model.recurrent.scans import Scan
 from padless.util.labels import IGNORED
 
 _EDITED = "padless: a flat batch was edited on the device. Edit it on the host, or remove its `padless` key afterwards."
@@ -29,6 +30,8 @@ class FlatInputs:
         """
         self.layout = layout
         self.handle = TreeHandle(layout.tree)
+        self.scans_with_bounds: Collection[str] = ()  # The names of the scans that take the bounds of sequences.
+        self.scans: dict[Hashable, Scan] | None = None  # The start-up check collects one call of each shape here.
         self.wants_gradients = torch.is_grad_enabled()
         self.input_ids = to_device(fed_ids, device)
         if not np.array_equal(layout.fed_index, np.arange(fed_ids.shape[1])):

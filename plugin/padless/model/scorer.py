@@ -93,6 +93,7 @@ class Scorer:
                 shares_prefixes=self.abilities.shares_prefixes and earlier.shares_prefixes,
                 why_not_chunk=self.abilities.why_not_chunk or earlier.why_not_chunk,
                 faulty_kernels=self.abilities.faulty_kernels | earlier.faulty_kernels,
+                scans_with_bounds=self.abilities.scans_with_bounds & earlier.scans_with_bounds,
             )
         self._checked_states.add(state)
         self.backbone.checkpoint_patches = other_checkpoints(model)
@@ -116,6 +117,7 @@ class Scorer:
             token_multiple=self.token_multiple,
             longest_sharing=backbone.longest_sharing,
             skips_unlabelled_ends=not needs_whole_sequences,
+            unfolds_paths=backbone.unfolds_paths,
             obstacle=obstacle,
         )
 
@@ -173,13 +175,14 @@ class Scorer:
         if METADATA not in batch:  # It was made by hand, and has just been read for its copy.
             self.check_ids_on_host(batch)
         layout = host_copy.layout(options)
-        if host_copy.must_be_shared and not options.shares_prefixes:
+        if host_copy.must_be_shared and (options.unfolds_paths or not options.shares_prefixes):
             warn_once(
-                "A microbatch was made for a model that shares prefixes, and this one does not, so it takes more "
-                "memory than its budget. Give `Steps` this `model`, or `share_prefixes=False`."
+                "A microbatch was made for a model that shares prefixes in every layer, and this one does not, so it "
+                "takes more memory than its budget. "
+                "Give `Steps` this `model`, or `share_prefixes=False`."
             )
         inputs = FlatInputs(batch["input_ids"], layout, device)
-        inputs.handle.faulty_kernels = abilities.faulty_kernels
+        abilities.choose_kernels(inputs)
         targets = targets_of(batch, layout, device)
         head: Head
         if needs == "score":

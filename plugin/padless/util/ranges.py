@@ -1,4 +1,4 @@
-"""Arithmetic on runs of elements that are laid end to end, without Python loops."""
+"""Arithmetic on runs of elements that are laid end to end, without a Python loop over them."""
 
 import numpy as np
 
@@ -20,3 +20,13 @@ def find_in_runs(bounds: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, n
     """Return the run that holds each index, and the offset in that run. `bounds` comes from `bounds_of`."""
     runs = np.searchsorted(bounds, indices, side="right") - 1
     return runs, indices - bounds[runs]
+
+
+def similar_sizes(sizes: np.ndarray, least_fill: float) -> list[np.ndarray]:
+    """Return the indices of the sizes in buckets, in which each is at least `least_fill` times the largest."""
+    remaining, buckets = np.argsort(-sizes, kind="stable"), []
+    while len(remaining):
+        count = np.count_nonzero(sizes[remaining] >= least_fill * sizes[remaining[0]])
+        buckets.append(remaining[:count])
+        remaining = remaining[count:]
+    return buckets

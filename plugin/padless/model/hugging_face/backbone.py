@@ -1,7 +1,8 @@
 """Keeping the sequences of a flat row apart in any model of transformers.
 
 A mixer is a layer's part that passes information between tokens. Attention that goes through transformers' interface
-is replaced by padless's, which runs on the tree. Any other mixer is given each sequence as a row.
+is replaced by padless's, which runs on the tree. So do short convolutions, gated delta nets and Mamba2. Any other mixer
+is given each sequence as a row.
 """
 
 import inspect
@@ -17,9 +18,17 @@ from transformers import PretrainedConfig
 from padless.model.backbone import Backbone
 from padless.model.hugging_face.attention import ATTENTION_NAME, HAS_MASK_INTERFACE, MaskPlan
 from padless.model.hugging_face.caches import protect_cache_from_fsdp
-from padless.model.hugging_face.modules import find_mixers, text_modules, uses_attention_interface
+from padless.model.hugging_face.modules import (
+    find_decoder,
+    find_mixers,
+    picks_keys,
+    text_modules,
+    uses_attention_interface,
+)
 from padless.model.hugging_face.per_sequence import PerSequence
+from padless.model.hugging_face.recurrent import functions_to_stand_in_for, run_on_tree
 from padless.model.hugging_face.rotary import embed_by_length, is_rotary_embedding, length_of_usual_frequencies
+from padless.model.hugging_face.router_loss import mask_of_fed_tokens, router_logits_patch
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch, patched_attributes
 
@@ -41,7 +50,7 @@ class HuggingFaceBackbone(Backbone):
     def __init__(self, inner: "PreTrainedModel") -> None:
         super().__init__(inner)
         self.config = inner.config.get_text_config()
-        self.has_fallen_back = False
+        self._fall_backs = 0  # After the first, only attention runs on the tree. After the second, no mixer does.
         self.find_modules()
         self.add_hooks()
 
@@ -55,6 +64,9 @@ class HuggingFaceBackbone(Backbone):
         self._modules = modules = list(text_modules(inner))
         self._mixers = list(find_mixers(inner))
         self._attentions = [mixer for mixer in self._mixers if uses_attention_interface(mixer)]
+        others = [mixer for mixer in self._mixers if mixer not in self._attentions]
+        self._recurrent = {mixer: names for mixer in others if (names := functions_to_stand_in_for(mixer))}
+        self._has_key_picker = any(map(picks_keys, self._mixers))
         self._configs = _configs_of(modules)
         self._mask_makers = [module for module in modules if hasattr(type(module), "_update_causal_mask")]
         self._modules_naming_attention = [module for module in modules if "_attn_implementation" in vars(module)]
@@ -65,32 +77,46 @@ class HuggingFaceBackbone(Backbone):
             self.longest_sequence = getattr(self.config, "max_position_embeddings", None)
 
     def fall_back(self) -> bool:
-        if not self._tree_mixers():
+        if not (self._tree_attentions() or self._tree_recurrent()):
             return False
-        self.has_fallen_back = True
+        self._fall_backs = 1 if self._tree_recurrent() else 2
         return True
 
     def undo_fall_back(self) -> None:
-        self.has_fallen_back = False
+        self._fall_backs = 0
 
-    def _tree_mixers(self) -> list[nn.Module]:
-        """Return the mixers that run on the tree."""
-        return [] if self.has_fallen_back else self._attentions
+    def _tree_attentions(self) -> list[nn.Module]:
+        """Return the attention modules that run on the tree."""
+        return self._attentions if self._fall_backs < 2 else []
+
+    def _tree_recurrent(self) -> dict[nn.Module, list[str]]:
+        """Return the recurrent mixers that run on the tree, each with the functions that padless stands in for."""
+        return {} if self._fall_backs else self._recurrent
 
     def _per_sequence_mixers(self) -> list[nn.Module]:
         """Return the mixers that are given each sequence as a row."""
-        on_tree = self._tree_mixers()
-        if len(on_tree) == len(self._mixers):
-            return []
-        return [mixer for mixer in self._mixers if mixer not in on_tree]
+        on_tree = {*self._tree_attentions(), *self._tree_recurrent()}
+        return [] if len(on_tree) == len(self._mixers) else [mixer for mixer in self._mixers if mixer not in on_tree]
 
     def has_only_tree_attention(self) -> bool:
         """Tell whether every mixer is attention that padless runs on the tree."""
-        return not self._per_sequence_mixers()
+        return len(self._tree_attentions()) == len(self._mixers)
+
+    @property
+    def unfolds_paths(self) -> bool:
+        return bool(self._per_sequence_mixers())
+
+    def name_unfolded_mixer(self) -> str | None:
+        """Return the class of the first mixer that is given each sequence as a row, if there is one."""
+        return next((type(mixer).__name__ for mixer in self._per_sequence_mixers()), None)
+
+    @property
+    def picks_keys(self) -> bool:
+        """Whether the model's own attention runs, and picks its keys. It may break ties by the length of the row."""
+        return self._has_key_picker and self._fall_backs == 2
 
     def why_never_share(self) -> str | None:
-        per_sequence = self._per_sequence_mixers()
-        return f"{type(per_sequence[0]).__name__} is run on each sequence by itself" if per_sequence else None
+        return "its attention picks keys, and breaks ties by a sequence's length" if self.picks_keys else None
 
     def attention_named(self, name: str) -> list[Patch]:
         """Return the patches that make the model use this implementation of attention."""
@@ -106,22 +132,28 @@ class HuggingFaceBackbone(Backbone):
             patches.append((config, "padless_own_attention", stock_name if per_sequence else None))
         for module in self._mask_makers:
             patches.append((module, "_update_causal_mask", self._mask_planner(module, bool(per_sequence))))
-        for mixer in self._tree_mixers():
+        for mixer in self._tree_attentions():
             patches.append((mixer, "padless_inputs", inputs))
             if getattr(mixer, "attn_temperature_tuning", False) and not mixer.use_rope:
                 patches += [(mixer, "attn_temperature_tuning", False), (mixer, "padless_tunes_temperature", True)]
+        for mixer, names in self._tree_recurrent().items():
+            patches.append((mixer, "forward", partial(run_on_tree, mixer, names, mixer.forward, inputs)))
+        if self._repeats_router_logits(inputs):
+            patches.append(router_logits_patch(find_decoder(self.inner), inputs))
         if per_sequence:
             rows = PerSequence(inputs, self.attention_named(stock_name), self._least_fill(per_sequence))
             patches += [(mixer, "forward", partial(rows.run, mixer.forward)) for mixer in per_sequence]
         return patches
+
+    def _repeats_router_logits(self, inputs: FlatInputs) -> bool:
+        return self.has_router_loss and inputs.layout.tree.is_shared
 
     def _least_fill(self, mixers: list[nn.Module]) -> float:
         """Return the least share of real tokens that a padded call of these mixers may have."""
         parts = (part for mixer in mixers for part in mixer.modules() if part is not mixer)
         if any(map(_waits_for_other_ranks, parts)):
             return 0  # One call, as on every other rank.
-        # An attention that picks its own keys may break ties by the length of the row, so it gets no padding.
-        return 1 if self.has_fallen_back else 0.8
+        return 1 if self._fall_backs == 2 else 0.8  # Attention with ways of its own may mind the padding.
 
     def _stock_attention_name(self) -> str:
         name = self.config._attn_implementation or "eager"
@@ -154,7 +186,7 @@ class HuggingFaceBackbone(Backbone):
         return {
             "input_ids": inputs.input_ids,
             "position_ids": inputs.position_ids,
-            "attention_mask": inputs.is_real,
+            "attention_mask": mask_of_fed_tokens(inputs) if self._repeats_router_logits(inputs) else inputs.is_real,
             "use_cache": False,
             "return_dict": True,
         }

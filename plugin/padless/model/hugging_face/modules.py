@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from torch import nn
+from transformers import PreTrainedModel
 
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|image|multi_modal")
 _MIXER_CLASS = re.compile(r"(Attention|Attn|Mixer|DeltaNet|Conv|RecurrentBlock|SelfAttention)\d?$")
@@ -35,6 +36,23 @@ def names_in_forward(module: nn.Module) -> tuple[str, ...]:
     """Return the globals and attributes that the code of the module's `forward` names."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code.co_names if code else ()
+
+
+def find_decoder(model: PreTrainedModel) -> nn.Module:
+    """Return the module that the model gives its token ids to. A model without a head is its own decoder."""
+    embeddings = model.get_input_embeddings()
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel) and embeddings in part.modules()]
+    has_head = model.base_model is not model or model.get_output_embeddings() is not None
+    decoder = parts[1] if has_head and len(parts) > 1 else model
+    if "decoder" in names_in_forward(model) and decoder is not model:  # OPT calls past its base model.
+        return getattr(decoder, "decoder", decoder)
+    return decoder
+
+
+def picks_keys(mixer: nn.Module) -> bool:
+    """Tell whether some method of the mixer takes the top k of something, whose ties go by the length of the row."""
+    methods = [inspect.unwrap(value) for value in vars(type(mixer)).values() if inspect.isfunction(value)]
+    return any("topk" in method.__code__.co_names for method in methods)
 
 
 def find_mixers(module: nn.Module) -> Iterator[nn.Module]:

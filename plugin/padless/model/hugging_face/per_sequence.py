@@ -1,4 +1,7 @@
-"""Running a mixer with each sequence as a row of its own. That is exact for any causal mixer, whatever its state."""
+"""Running a mixer with each sequence as a row of its own. That is exact for any causal mixer, whatever its state.
+
+The tree's paths are unfolded around the mixer, so the rest of the model still computes each shared token once.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -12,6 +15,7 @@ from padless.model.device import to_device
 from padless.model.hugging_face.attention import MaskPlan
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch, check_gradients_can_flow, check_is_own_pass, patched_attributes
+from padless.util.ranges import similar_sizes
 
 # A mixer returns its hidden states, alone or at the head of a tuple.
 _MixerOutput = Tensor | tuple[Tensor | None, ...]
@@ -28,7 +32,7 @@ class PerSequence:
     """Runs mixers on the sequences of one flat row, in buckets that are padded on the right to one length.
 
     Args:
-        inputs: The flat row, in which nothing is shared.
+        inputs: The tree's tokens.
         own_attention: The patches that give the model its own attention back while a mixer runs.
         least_fill: The least share of its padded row that a sequence fills. 0 makes one bucket, and 1 no padding.
     """
@@ -43,19 +47,20 @@ class PerSequence:
 
     @cached_property
     def _buckets(self) -> _Buckets:
-        lengths, starts = self._tree.lengths, self._tree.branch_bounds[:-1]
-        remaining = np.argsort(-lengths, kind="stable")
+        tree = self._tree
+        leaf_ends = {node.end for node in tree.nodes if node.end == node.subtree_end}
+        # A sequence that lies within another needs no row of its own.
+        paths = list({path[-1]: path for path in tree.paths if path[-1] + 1 in leaf_ends}.values())
+        lengths = np.array([len(path) for path in paths])
         token_indices = []
-        output_index = np.empty(self._tree.size, np.int64)
+        output_index = np.empty(tree.size, np.int64)
         output_count = 0
-        while len(remaining):
-            width = lengths[remaining[0]]
-            row_count = np.count_nonzero(lengths[remaining] >= self._least_fill * width)
-            sequences, remaining = remaining[:row_count], remaining[row_count:]
+        for bucket in similar_sizes(lengths, self._least_fill):
+            width = lengths[bucket[0]]
             # A row is padded with copies of its last token.
-            token_index = starts[sequences, None] + np.minimum(np.arange(width), lengths[sequences, None] - 1)
-            is_real = np.arange(width) < lengths[sequences, None]
-            output_index[token_index[is_real]] = output_count + np.flatnonzero(is_real)
+            token_index = np.stack([np.pad(paths[row], (0, width - lengths[row]), "edge") for row in bucket])
+            is_real = np.arange(width) < lengths[bucket, None]
+            output_index[token_index[is_real]] = output_count + np.flatnonzero(is_real)  # Any of its rows will do.
             token_indices.append(to_device(token_index, self._device))
             output_count += token_index.size
         return _Buckets(token_indices, to_device(output_index, self._device))

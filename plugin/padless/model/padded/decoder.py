@@ -8,7 +8,6 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
-from padless.model.hugging_face.modules import names_in_forward
 from padless.model.inputs import FlatInputs
 from padless.model.patching import Patch
 from padless.util.errors import PadlessError
@@ -29,17 +28,6 @@ def transformers_model_in(model: nn.Module) -> PreTrainedModel:
             f"{type(model).__name__}."
         )
     return inner
-
-
-def find_decoder(model: PreTrainedModel) -> nn.Module:
-    """Return the module that the model gives its token ids to. A model without a head is its own decoder."""
-    embeddings = model.get_input_embeddings()
-    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel) and embeddings in part.modules()]
-    has_head = model.base_model is not model or model.get_output_embeddings() is not None
-    decoder = parts[1] if has_head and len(parts) > 1 else model
-    if "decoder" in names_in_forward(model) and decoder is not model:  # OPT calls past its base model.
-        return getattr(decoder, "decoder", decoder)
-    return decoder
 
 
 class Headless(nn.Module):

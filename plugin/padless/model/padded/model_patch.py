@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from padless.batching.layout import LayoutOptions
+from padless.model.hugging_face.modules import find_decoder
 from padless.model.padded.calls import (
     CannotShare,
     check_head_reads_real_tokens,
@@ -20,7 +21,7 @@ from padless.model.padded.calls import (
     read_call,
     uses_cache,
 )
-from padless.model.padded.decoder import DecoderBackbone, find_decoder, transformers_model_in
+from padless.model.padded.decoder import DecoderBackbone, transformers_model_in
 from padless.model.padded.interception import HANDLER, Forward, Interception, Keywords, intercept, stop_intercepting
 from padless.model.padded.padding_check import PaddingRules, check_padding
 from padless.model.padded.tree_call import TreeCall, mark_missing_cache
@@ -70,7 +71,6 @@ class ModelPatch:
         self.share_prefixes, self._is_required = share_prefixes, is_required
         self.counts = TokenCounts()
         self._rules: dict[str, PaddingRules] = {}  # By the type of the device on which they were found.
-        self._faulty_kernels: frozenset[str] = frozenset()
         self._has_failed_check = False
         self._scorer  # noqa: B018 (It refuses a wrong `share_prefixes` now.)
 
@@ -122,7 +122,8 @@ class ModelPatch:
         try:
             if tree_call is None:
                 return forward(*args, **kwargs)
-            output = tree_call.run(self._backbone, self._faulty_kernels, output_switches(arguments))
+            assert self._scorer.abilities is not None
+            output = tree_call.run(self._backbone, self._scorer.abilities, output_switches(arguments))
         except NotImplementedError as error:
             if tree_call is None:
                 raise
@@ -172,8 +173,8 @@ class ModelPatch:
             self._scorer.check_token_ids(call.tokens)
             if self._backbone.adds_noise_by_length():
                 raise CannotShare("NEFTune scales its noise by the batch's width")
-            if self._backbone.has_fallen_back:
-                raise CannotShare("its attention does something of its own, which may depend on the batch's width")
+            if self._backbone.picks_keys:
+                raise CannotShare("its attention picks keys, and breaks ties by the batch's width")
             if model_call := self._enclosing_call():
                 check_head_reads_real_tokens(self.model, model_call.arguments, call)
             candidate = TreeCall(call, rules.positions_of(call), self.layout_options(), inputs.device)
@@ -191,7 +192,6 @@ class ModelPatch:
             return self._rules[device.type]
         try:
             abilities = scorer.run_check(headless, device)
-            self._faulty_kernels = abilities.faulty_kernels
             if device.type not in self._rules:
                 self._rules[device.type] = check_padding(self._backbone, abilities, scorer.token_multiple, device)
         except PadlessError as refusal:

@@ -181,7 +181,7 @@ class _Trials:
 
     def _run_tree(self, call: PaddedCall, positions: np.ndarray) -> list[Tensor]:
         tree_call = TreeCall(call, positions, self._options, self._device)
-        return self._parts(tree_call.run(self._backbone, self._abilities.faulty_kernels, {}).last_hidden_state, call)
+        return self._parts(tree_call.run(self._backbone, self._abilities, {}).last_hidden_state, call)
 
     def _run_stock(self, call: PaddedCall) -> Tensor:
         arrays = {"input_ids": call.tokens, "attention_mask": call.is_real.astype(np.int64)}

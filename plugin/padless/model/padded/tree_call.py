@@ -11,7 +11,8 @@ from transformers.utils import ModelOutput
 
 from padless.batching.flat import BOUNDS
 from padless.batching.layout import HostCopy, LayoutOptions
-from padless.model.device import to_device
+from padless.model.check import Abilities
+from padless.model.device import select_with_zeros, to_device
 from padless.model.flat_pass import run_pass
 from padless.model.inputs import FlatInputs
 from padless.model.padded.calls import CACHES, NoCache, PaddedCall
@@ -45,16 +46,16 @@ class TreeCall:
         self._hidden_states: Tensor | None = None
 
     @torch.compiler.disable(recursive=False)
-    def run(self, backbone: DecoderBackbone, faulty_kernels: frozenset[str], switches: Keywords) -> ModelOutput:
+    def run(self, backbone: DecoderBackbone, abilities: Abilities, switches: Keywords) -> ModelOutput:
         """Return the decoder's output for the padded rows, with zeros at the padding."""
-        inputs = self._inputs(faulty_kernels)
+        inputs = self._inputs(abilities)
         output = run_pass(backbone, partial(backbone.headless, **switches), inputs, _unchanged)
         return self._pad_output(output.from_model["of_decoder"])
 
     @torch.compiler.disable
-    def _inputs(self, faulty_kernels: frozenset[str]) -> FlatInputs:
+    def _inputs(self, abilities: Abilities) -> FlatInputs:
         inputs = FlatInputs(torch.from_numpy(self._tokens)[None], self.layout, self._device, self._positions)
-        inputs.handle.faulty_kernels = faulty_kernels
+        abilities.choose_kernels(inputs)
         return inputs
 
     @torch.compiler.disable
@@ -73,11 +74,11 @@ class TreeCall:
             return None
         size = self.layout.tree.size
         if isinstance(value, Tensor) and value.ndim == 2 and len(value) == size and "router" in name:
-            return _select_with_zeros(value, 0, index)  # Routers see all rows' tokens in one dimension.
+            return select_with_zeros(value, 0, index)  # Routers see all rows' tokens in one dimension.
         if isinstance(value, Tensor) and value.ndim > 2:
             for dimension in (0, 1):  # Gemma 3n stacks several hidden states before the rows.
                 if value.shape[dimension : dimension + 2] == (1, size):
-                    padded = _select_with_zeros(value.squeeze(dimension), dimension, index)
+                    padded = select_with_zeros(value.squeeze(dimension), dimension, index)
                     return padded.unflatten(dimension, self._computed_index.shape)
         raise NotImplementedError(f"its output `{name}` does not have a value for each token")
 
@@ -116,9 +117,3 @@ def mark_missing_cache(output: ModelOutput) -> ModelOutput:
 
 def _unchanged(hidden: Tensor) -> Tensor:
     return hidden
-
-
-def _select_with_zeros(values: Tensor, dimension: int, index: Tensor) -> Tensor:
-    """Select along a dimension, in which the index one past the end stands for zeros."""
-    zeros = torch.zeros_like(values.narrow(dimension, 0, 1))
-    return torch.cat([values, zeros], dimension).index_select(dimension, index.to(values.device))
