@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from benchmarks import (
     chats,
     data_path,
+    hybrids,
     losses,
     multiple_choice,
     pairs,
@@ -39,6 +40,9 @@ BENCHMARKS = {
     "patch-plain": patching.plain,
     "patch-lm-eval": multiple_choice.lm_eval,
     "patch-icl": multiple_choice.icl,
+    "hybrid-few-shot": hybrids.few_shot,
+    "hybrid-each": hybrids.each_reply,
+    "hybrid-release": hybrids.against_release,
     "trees": trees.trees,
     "chats": chats.chats,
     "losses": losses.losses,

@@ -11,7 +11,7 @@ from benchmarks.sets import save
 from benchmarks.training import FEW_SHOT_LIMIT, FEW_SHOT_MEASURE, FEW_SHOT_SIZES, few_shot_file, first_rows_file
 
 
-def _on_both(options: Namespace, command: list[str]) -> list[list[Step]]:
+def on_both(options: Namespace, command: list[str]) -> list[list[Step]]:
     """Run one command on the present code and on `--release`, and return the timed steps of each."""
     folder = options.scratch / "release"
     folder.mkdir(exist_ok=True)
@@ -23,21 +23,21 @@ def _on_both(options: Namespace, command: list[str]) -> list[list[Step]]:
 
 def _training(options: Namespace) -> Iterator[Result]:
     command = foundry(options, {"path": first_rows_file(options)}, {})
-    yield speed_up(options.sets[0].name, f"padless {options.release}", *_on_both(options, command))
+    yield speed_up(options.sets[0].name, f"padless {options.release}", *on_both(options, command))
 
 
 def _few_shot(options: Namespace) -> Iterator[Result]:
     if options.data is not None:
         return
     command = foundry(options, {"path": few_shot_file(options), **FEW_SHOT_LIMIT}, {}, **FEW_SHOT_SIZES)
-    yield speed_up(FEW_SHOT_MEASURE, f"padless {options.release}", *_on_both(options, command))
+    yield speed_up(FEW_SHOT_MEASURE, f"padless {options.release}", *on_both(options, command))
 
 
 def _loader(options: Namespace) -> Iterator[Result]:
     data = options.sets[0]
     path = save(data.rows(), options.scratch / f"{data.name}-all.jsonl")
     arguments = [options.model, path, str(options.max_seq_len), str(options.batch_size)]
-    present, released = _on_both(options, [sys.executable, "-m", "benchmarks.loader_contender", *arguments])
+    present, released = on_both(options, [sys.executable, "-m", "benchmarks.loader_contender", *arguments])
     ratio, interval = ratio_of_times(present, released)
     detail = f"{_millions_a_second(present):.1f} and {_millions_a_second(released):.1f} million tokens/s"
     detail += f"; {len(present)} epochs"

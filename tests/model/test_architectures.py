@@ -47,7 +47,7 @@ ONE_OF_EACH_KIND = ["opt", "gemma3", "qwen3_moe", "llama4_text", "gpt_oss", "lfm
 @pytest.mark.parametrize("name", sweep(IN_THIS_VERSION, always=ONE_OF_EACH_KIND))
 def test_flat_rows_and_left_padded_batches_are_right_as_the_list_says(name):
     verdict, why = judge(name)
-    assert verdict in ("flat", "apart"), why
+    assert verdict in ("flat", "partly", "apart"), why
     assert name in json.loads(LIST.read_text())[transformers.__version__[0]][verdict]
 
 

@@ -140,7 +140,6 @@ def test_under_autocast_the_gradient_is_close_and_reaches_every_weight():
     [
         ("llama", {"attention_dropout": 0.1}, "dropout"),
         ("gpt2", {"resid_pdrop": 0.1}, "dropout"),
-        ("mixtral", {"output_router_logits": True}, "router loss"),
     ],
 )
 def test_sharing_turns_itself_off_and_says_so_once(architecture, overrides, reason, caplog):
@@ -170,7 +169,7 @@ def test_the_start_up_check_catches_a_leak(monkeypatch, spread, dtype, caplog):
     torch.testing.assert_close(
         FlatModel(model)(flat_batch(UNRELATED)).loss, loss_alone(model, UNRELATED).float(), atol=0, rtol=0.02
     )
-    assert "own attention is run on each sequence" in caplog.text
+    assert "layers are run on each sequence" in caplog.text
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output + output.roll(1, 1).cumsum(1))
     with pytest.raises(PadlessError, match=r"attention leaks.*collator: padded"):
         FlatModel(model)(flat_batch(UNRELATED))

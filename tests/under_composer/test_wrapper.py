@@ -21,7 +21,11 @@ LORA = {"r": 4, "target_modules": ["q_proj"]}
 
 
 @pytest.mark.parametrize(
-    "name", sweep(LISTED["flat"] + LISTED["apart"], always=["gemma4_unified_text", "gemma3", "qwen3_moe", "mamba"])
+    "name",
+    sweep(
+        LISTED["flat"] + LISTED["partly"] + LISTED["apart"],
+        always=["gemma4_unified_text", "gemma3", "qwen3_moe", "mamba", "qwen3_5_text"],
+    ),
 )
 def test_each_listed_architecture_is_right_in_composers_wrapper(name):
     model = build(name)

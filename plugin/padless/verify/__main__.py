@@ -1,4 +1,4 @@
-"""Test every attention kernel on this machine's device, and time training steps. Exits with 1 on a mismatch."""
+"""Test every attention kernel and scan on this machine's device, and time training steps. A mismatch exits with 1."""
 
 import argparse
 import re
@@ -12,6 +12,7 @@ import transformers
 
 from padless.util.labels import IGNORED
 from padless.verify.kernels import check_kernels
+from padless.verify.scans import check_mixers
 from padless.verify.table import as_table
 from padless.verify.training import LabelledSequence, time_training
 
@@ -124,11 +125,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         steps.append([_random_sequence(length, prefix, vocab_size, random) for length in step_lengths])
 
     _print_setup(config.model_type, model, lengths, prefix_length, device)
-    results = [*check_kernels(device), *time_training(model, steps, device)]
+    results = [*check_kernels(device), *check_mixers(device), *time_training(model, steps, device)]
     print(as_table(results))
-    print(
-        "\nErrors are relative: a kernel's to fp32 attention on each sequence alone, a step's to the padded gradient."
-    )
+    print("\nErrors are relative: a kernel's to each sequence computed alone, a step's to the padded gradient.")
     print("Memory is what a step takes beyond the weights and the optimizer.")
     failure_count = sum(result.has_failed for result in results)
     print(f"\n{failure_count} of these FAILED." if failure_count else "\nEverything matches.")
