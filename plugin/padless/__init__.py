@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from padless.integrations.transformers.patch import unpatch as unpatch
     from padless.model.flat_model import FlatModel as FlatModel
     from padless.model.objective import FlatOutput as FlatOutput
+    from padless.model.objective import Objective as Objective
     from padless.model.scores import Scores as Scores
     from padless.objectives.flat_models import FlatDPO as FlatDPO
     from padless.objectives.flat_models import FlatReward as FlatReward
@@ -34,6 +35,7 @@ _MODULES = {
     "FlatReward": "padless.objectives.flat_models",
     "GenerationEval": "padless.integrations.composer.generation_eval",
     "Monitor": "padless.integrations.composer.monitor",
+    "Objective": "padless.model.objective",
     "PadlessError": "padless.util.errors",
     "PairOutput": "padless.objectives.pairs",
     "RewardModel": "padless.integrations.composer.preference",

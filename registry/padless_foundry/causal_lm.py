@@ -7,7 +7,9 @@ from llmfoundry.models.hf import ComposerHFCausalLM
 from llmfoundry.models.layers.attention import is_flash_v2_installed
 from transformers import PreTrainedTokenizerBase
 
+from padless.config.model import OWN_LOSS_ONLY
 from padless.integrations.composer.models import FlatRowModel
+from padless.model.objective import CrossEntropy
 from padless.model.remote_code import HubOptions, explain_remote_code, keep_hub_options
 from padless.model.scorer import Sharing
 from padless.util.errors import PadlessError, suggest, warn_once
@@ -16,7 +18,7 @@ YamlValue: TypeAlias = Any  # The value of a key under the YAML's `model`.
 
 
 class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
-    """Foundry's `hf_causal_lm` for flat rows. It takes the same keys, and `share_prefixes`."""
+    """Foundry's `hf_causal_lm` for flat rows. It takes the same keys, `share_prefixes` and `objective`."""
 
     other_keys: tuple[str, ...] = ()  # The keys that a subclass adds, which are suggested for a misspelt one.
 
@@ -25,9 +27,12 @@ class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
         tokenizer: PreTrainedTokenizerBase,
         pretrained_model_name_or_path: str,
         share_prefixes: Sharing = True,
+        objective: str | None = None,
         **keys: YamlValue,
     ) -> None:
-        known = [*inspect.signature(ComposerHFCausalLM).parameters, "share_prefixes", *self.other_keys]
+        if objective is not None and not isinstance(self.objective, CrossEntropy):
+            raise PadlessError(f"`model.objective`: {OWN_LOSS_ONLY}")
+        known = [*inspect.signature(ComposerHFCausalLM).parameters, "share_prefixes", "objective", *self.other_keys]
         for key in keys:
             if key not in known:
                 raise PadlessError(f"`model.{key}` is not a known key. {suggest(key, known)}")
@@ -39,4 +44,4 @@ class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
         with explain_remote_code(pretrained_model_name_or_path, "model.trust_remote_code"):
             super().__init__(tokenizer, pretrained_model_name_or_path, **keys)
         keep_hub_options(self.model, HubOptions(trust_remote_code=is_trusted, token=keys.get("use_auth_token") or None))
-        self.set_up_scorer(share_prefixes)
+        self.set_up_scorer(share_prefixes, objective)

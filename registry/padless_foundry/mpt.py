@@ -127,14 +127,18 @@ class PadlessMPT(FlatRowModel, ComposerMPTCausalLM):
     """Foundry's `mpt_causal_lm` for flat rows. It takes the same keys, and `share_prefixes`."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | None = None, share_prefixes: Sharing = True, **keys: YamlValue
+        self,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        share_prefixes: Sharing = True,
+        objective: str | None = None,
+        **keys: YamlValue,
     ) -> None:
         if not is_flash_v2_installed():
             # The stock defaults need flash-attn, and matter here only for padded batches.
             attn_config = {**(keys.get("attn_config") or {}), "attn_impl": "torch"}
             keys.update(attn_config=attn_config, loss_fn="torch_crossentropy")
         super().__init__(tokenizer, **keys)
-        self.set_up_scorer(share_prefixes)
+        self.set_up_scorer(share_prefixes, objective)
 
     def make_backbone(self, inner: MPTForCausalLM) -> Backbone:
         return MptBackbone(inner)

@@ -14,7 +14,8 @@ from padless.batching.metadata import METADATA, StepCounts, with_metadata
 from padless.batching.microbatches import Splitter
 from padless.batching.rank_batches import make_batch
 from padless.data.examples.encoded import Example
-from tiny_models import UNRELATED, flat_batch, gradient, loss_alone, tiny_model, with_reference
+from padless.verify.memory import peak_bytes
+from tiny_models import UNRELATED, example, flat_batch, gradient, loss_alone, tiny_model, with_reference
 
 MAX_SEQ_LEN = 32
 
@@ -159,7 +160,9 @@ needs_too_much.needs = "logits"
 @pytest.mark.parametrize(
     ("objective", "message"),
     [
-        ("dpo", "must be a function"),
+        (3, "must be a function"),
+        ("dpo", "no objective named `dpo`. Name one of your own as `module:function`"),
+        ("math:loss", "Cannot import the objective `math:loss`"),
         (needs_too_much, "`needs` is one of"),
         (best_of_three, "keeps each group in one"),
         (lambda scores: scores.logprobs, r"a tensor of the shape \[25\]"),
@@ -175,3 +178,56 @@ def test_an_objective_is_not_silently_replaced_by_the_stock_loss_of_a_padded_bat
     model, tokens = padless.FlatModel(tiny_model("llama"), objective=lambda scores: 0), torch.ones(2, 3).long()
     with pytest.raises(padless.PadlessError, match="collator: padding_free"):
         model({"input_ids": tokens, "labels": tokens})
+
+
+@pytest.mark.parametrize("is_chunked", [True, False])
+@pytest.mark.parametrize("architecture", ["granite", "gemma2"])
+def test_entropy_and_a_temperature_have_the_plain_gradient(architecture, is_chunked, monkeypatch):
+    class WithBonus(padless.Objective):
+        needs, temperature = "logprobs+entropy", 0.7
+
+        def __call__(self, scores):
+            return -(scores.logprobs + scores.entropy.square()).sum() / scores.step_targets
+
+    monkeypatch.setattr("padless.model.loss._CHUNK_LOGITS", {"cpu": 1})
+    inner, plain = with_reference(architecture)
+    if not is_chunked:
+        for model in (inner, plain):
+            model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.5)
+    terms = []
+    for prompt, answers, _ in GROUPS:
+        for answer in answers:
+            logits = plain(input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+            distribution = torch.distributions.Categorical(logits=logits / 0.7)
+            terms.append(distribution.log_prob(torch.tensor(answer)) + distribution.entropy().square())
+    assert_same_gradient(padless.FlatModel(inner, objective=WithBonus), 7, 1, plain, -torch.cat(terms).mean())
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        lambda scores: scores.logprobs.max(),
+        lambda scores: (scores.logprobs / scores.logprobs.std()).sum() + 1,
+        lambda scores: (torch.ones(()), {"mean": scores.logprobs.mean(), "count": 1}),
+    ],
+)
+def test_filler_adds_nothing_whatever_the_objective_makes_of_it(objective):
+    model = padless.FlatModel(tiny_model("llama"), objective=objective)
+    (filler,) = microbatches_by_rank(model, 7, 1)[-1]
+    output = model(filler)
+    output.loss.backward()
+    assert not any([output.loss, *(output.objective_outputs or {}).values()])
+    assert all(weight.grad is not None and not weight.grad.any() for weight in model.parameters())
+
+
+def test_memory_does_not_grow_with_targets_times_vocabulary(monkeypatch):
+    def objective(scores):
+        return (scores.entropy - scores.logprobs).sum()
+
+    objective.needs = "logprobs+entropy"
+    monkeypatch.setattr("padless.model.loss._CHUNK_LOGITS", {"cpu": 1})
+    model = padless.FlatModel(tiny_model("llama", vocab_size=20_000, num_hidden_layers=1), objective=objective)
+    batch = flat_batch([example(list(range(3 + row, 103 + row)), 1) for row in range(10)])
+    model(batch)
+    all_logits = 990 * 20_000 * 4
+    assert peak_bytes(lambda: model(batch).loss.backward(), torch.device("cpu")) < all_logits / 4

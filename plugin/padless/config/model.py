@@ -8,6 +8,9 @@ from padless.config.keys import Keys, as_dict
 from padless.config.values import YamlMapping
 from padless.util.errors import PadlessError
 
+PAIR_MODELS = ("padless_dpo", "padless_reward")
+OWN_LOSS_ONLY = "a model for pairs has its own loss. For another `objective`, set the `name` to `padless_causal_lm`."
+
 
 class ModelKeys(Keys):
     """These keys stand under `model`, for all of padless's transformers models."""
@@ -28,6 +31,13 @@ class ModelKeys(Keys):
     allow_embedding_resizing: bool = False
     use_train_metrics: bool = True
     share_prefixes: bool | Literal["always"] = True
+    objective: str | None = None
+
+    @model_validator(mode="after")
+    def _has_one_loss(self) -> "ModelKeys":
+        if self.objective is not None and self.name in PAIR_MODELS:
+            raise ValueError(OWN_LOSS_ONLY)
+        return self
 
 
 class DPOKeys(Keys):
@@ -54,7 +64,6 @@ class DPOKeys(Keys):
         return self
 
 
-PAIR_MODELS = ("padless_dpo", "padless_reward")
 _WAYS_OUT = {
     "load_in_8bit": "Foundry has it for evaluation only. Use `master_weights_dtype: bf16`",
     "additional_train_metrics": "it names metrics of Foundry's registry. Remove it",

@@ -19,7 +19,7 @@ from padless.model.attention.kernel_check import find_faulty_kernels
 from padless.model.backbone import Backbone
 from padless.model.device import is_dtensor, is_out_of_memory, is_sharded, to_device, whole_tensor
 from padless.model.flat_pass import run_pass
-from padless.model.heads import ChunkedLossHead, LogitsHead
+from padless.model.heads import ChunkedLossHead, LogitsHead, LossOptions
 from padless.model.inputs import FlatInputs, targets_of
 from padless.model.patching import Patch, patched_attributes
 from padless.model.precision import rounding_step, without_fp8
@@ -221,7 +221,7 @@ class _Comparison:
         inputs = self._inputs(batch, shares_prefixes=False)
         targets = targets_of(batch, inputs.layout, self._device)
         assert targets is not None
-        head = ChunkedLossHead(self._backbone, targets, is_summed=True)
+        head = ChunkedLossHead(self._backbone, targets, LossOptions())
         try:
             chunked = head.read(run_pass(self._backbone, self._model, inputs, head, head.patches).from_head)
         except (RuntimeError, IndexError) as error:

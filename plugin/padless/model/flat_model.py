@@ -43,8 +43,8 @@ class FlatModel(nn.Module):
     Args:
         model: A causal language model with its head, with or without PEFT. For an objective that needs the "score",
             a model for sequence classification with `num_labels=1`.
-        objective: A function that takes a microbatch's `Scores`, and returns its part of the step's loss. By default
-            the loss is the mean cross-entropy of the step's targets.
+        objective: A function that takes a microbatch's `Scores`, and returns its part of the step's loss, or its name
+            as `module:function`. By default the loss is the mean cross-entropy of the step's targets.
         share_prefixes: Whether what sequences have in common is computed once. True does so only where each sequence
             gets the result that it would get alone. "always" does so under dropout too, with one draw for a prefix.
 
@@ -58,7 +58,7 @@ class FlatModel(nn.Module):
     """
 
     def __init__(
-        self, model: nn.Module, *, objective: ObjectiveFunction | None = None, share_prefixes: Sharing = True
+        self, model: nn.Module, *, objective: ObjectiveFunction | str | None = None, share_prefixes: Sharing = True
     ) -> None:
         super().__init__()
         self.model: PreTrainedModel = model
@@ -107,7 +107,9 @@ class FlatModel(nn.Module):
         """
         device = self._begin_forward()
         if scores_only:
-            return self.scorer.score(self.model, microbatch, device, self.objective.needs)
+            return self.scorer.score(
+                self.model, microbatch, device, self.objective.needs, temperature=self.objective.temperature
+            )
         if not is_flat(microbatch):
             output = self.scorer.call_unpatched(self.model, **self._padded_arguments(microbatch, device))
             return self._scale_stock_loss(output, microbatch)

@@ -1,5 +1,9 @@
-"""Cross-entropy straight from hidden states, a chunk of logits at a time."""
+"""Cross-entropy and entropy straight from hidden states, a chunk of logits at a time.
 
+On a GPU this is bound by memory traffic, so each chunk is read and written as few times as fp32 arithmetic allows.
+"""
+
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,14 +17,31 @@ _CHUNK_LOGITS = {"cpu": 1 << 24}
 _ACCELERATOR_CHUNK_LOGITS = 1 << 27
 
 _AutogradContext: TypeAlias = Any  # It takes whatever attributes the forward pass gives it.
-_NO_GRADIENTS = (None,) * 6  # For the arguments of `_ChunkedLoss.forward` that follow the bias.
+_NO_GRADIENTS = (None,) * 4  # For the arguments of `_ChunkedLoss.forward` that follow the bias.
 
 
 class LogitRules(NamedTuple):
-    """What a model does to its logits after the last matrix."""
+    """What is done to the logits after the last matrix, in this order. The first two are the model's."""
 
     scale: float = 1.0
     softcap: float | None = None
+    temperature: float = 1.0
+
+
+class ChunkedLoss(NamedTuple):
+    """What `chunked_loss` gives. All but the first have an entry for each target."""
+
+    weighted: Tensor  # The weighted losses or their sum, with a gradient.
+    losses: Tensor  # Each target's own loss, without a gradient.
+    is_right: Tensor  # Whether it was the likeliest token.
+    entropy: Tensor | None  # That of the distribution which it was predicted from, with a gradient.
+
+
+class _Settings(NamedTuple):
+    rules: LogitRules
+    dtype: torch.dtype  # That of the matrix products.
+    is_summed: bool
+    has_entropy: bool
 
 
 def chunked_loss(
@@ -32,7 +53,8 @@ def chunked_loss(
     target_weights: Tensor | None = None,
     *,
     is_summed: bool = True,
-) -> tuple[Tensor, Tensor, Tensor]:
+    has_entropy: bool = False,
+) -> ChunkedLoss:
     """Compute the cross-entropy of a linear head, without holding the logits of all targets.
 
     Args:
@@ -43,18 +65,16 @@ def chunked_loss(
         rules: What is done to the logits before the softmax.
         target_weights: What each loss is multiplied by, 1 by default.
         is_summed: Whether only the sum is differentiated, which saves computing the logits a second time.
-
-    Returns:
-        The weighted losses or their sum, with a gradient. Then, without one, each target's own loss, and whether it
-        was the likeliest token.
+        has_entropy: Whether the entropy is wanted too.
     """
     dtype = autocast_dtype(hidden.device) or weight.dtype
     factors = (targets != IGNORED).to(at_least_fp32(dtype))
     if target_weights is not None:
         factors = factors * target_weights
+    settings = _Settings(rules, dtype, is_summed, has_entropy)
     with without_autocast(hidden.device):
-        return _ChunkedLoss.apply(
-            hidden, weight, bias, targets, factors, rules, dtype, torch.is_grad_enabled(), is_summed
+        return ChunkedLoss(
+            *_ChunkedLoss.apply(hidden, weight, bias, targets, factors, settings, torch.is_grad_enabled())
         )
 
 
@@ -73,34 +93,31 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         factors: Tensor,
-        rules: LogitRules,
-        dtype: torch.dtype,
+        settings: _Settings,
         wants_gradients: bool,
-        is_summed: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.rules, ctx.dtype = rules, dtype
-        ctx.is_deferred = dtype == torch.float16 or not is_summed
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        ctx.settings = settings
+        ctx.is_deferred = settings.dtype == torch.float16 or settings.has_entropy or not settings.is_summed
         differentiates_now = wants_gradients and not ctx.is_deferred
         wanted = ctx.needs_input_grad[:3] if differentiates_now else (False, False, False)
-        losses, is_right, ctx.gradients = _go_through_chunks(
-            hidden, weight, bias, targets, factors, rules, dtype, wanted
-        )
+        chunks = _Chunks(hidden, weight, bias, targets, settings, wanted)
+        chunks.run(factors)
+        ctx.gradients = chunks.gradients
         if ctx.is_deferred:
             ctx.save_for_backward(hidden, weight, bias, targets, factors)
-        ctx.mark_non_differentiable(losses, is_right)
-        weighted = losses * factors
-        return weighted.sum() if is_summed else weighted, losses, is_right
+        ctx.mark_non_differentiable(chunks.losses, chunks.is_right)
+        weighted = chunks.losses * factors
+        return weighted.sum() if settings.is_summed else weighted, chunks.losses, chunks.is_right, chunks.entropy
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: _AutogradContext, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _AutogradContext, upstream: Tensor, *others: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.is_deferred:
             hidden, weight, bias, targets, factors = ctx.saved_tensors
             with without_autocast(upstream.device):
-                gradients = _go_through_chunks(
-                    hidden, weight, bias, targets, factors * upstream, ctx.rules, ctx.dtype, ctx.needs_input_grad[:3]
-                )[2]
-            return *gradients, *_NO_GRADIENTS
+                chunks = _Chunks(hidden, weight, bias, targets, ctx.settings, ctx.needs_input_grad[:3])
+                chunks.run(factors * upstream, entropy_factors=others[-1])
+            return *chunks.gradients, *_NO_GRADIENTS
         if ctx.gradients is None:
             raise RuntimeError("The chunked loss can be differentiated once for each forward pass.")
         gradients, ctx.gradients = ctx.gradients, None
@@ -110,65 +127,110 @@ class _ChunkedLoss(torch.autograd.Function):
         return *gradients, *_NO_GRADIENTS
 
 
-def _go_through_chunks(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    factors: Tensor,
-    rules: LogitRules,
-    dtype: torch.dtype,
-    wanted: Sequence[bool],
-) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    """Return each target's loss, whether it was the likeliest token, and the gradients of the first three arguments.
+class _Chunks:
+    """One pass through the logits of all targets. `wanted` says which of the first three arguments get a gradient."""
 
-    `wanted` says which of those gradients to compute. They are those of the sum of the losses, each times its factor.
-    """
-    exact_dtype = at_least_fp32(dtype)
-    hidden_grad = torch.zeros_like(hidden, dtype=exact_dtype) if wanted[0] else None
-    weight_grad = torch.zeros_like(weight, dtype=exact_dtype) if wanted[1] else None
-    bias_grad = torch.zeros_like(bias, dtype=exact_dtype) if wanted[2] and bias is not None else None
-    weight = weight.to(dtype)
-    bias = None if bias is None else bias.to(dtype)
-    losses = hidden.new_empty(len(targets), dtype=exact_dtype)
-    is_right = torch.empty_like(targets, dtype=torch.bool)
-    chunk_rows = max(16, _CHUNK_LOGITS.get(hidden.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(weight))
-    for first in range(0, len(targets), chunk_rows):
-        chunk = slice(first, first + chunk_rows)
-        inputs = hidden[chunk].to(dtype)
-        logits = torch.nn.functional.linear(inputs, weight, bias).to(exact_dtype)
-        losses[chunk], is_right[chunk] = _score_and_differentiate(logits, targets[chunk], factors[chunk], rules)
-        logit_grad = logits.to(dtype)
+    def __init__(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        settings: _Settings,
+        wanted: Sequence[bool],
+    ) -> None:
+        self._hidden, self._targets, self._rules = hidden, targets, settings.rules
+        self._weight = weight.to(settings.dtype)
+        self._bias = None if bias is None else bias.to(settings.dtype)
+        self._exact_dtype = exact_dtype = at_least_fp32(settings.dtype)
+        self.losses = hidden.new_empty(len(targets), dtype=exact_dtype)
+        self.is_right = torch.empty_like(targets, dtype=torch.bool)
+        self.entropy = torch.empty_like(self.losses) if settings.has_entropy else None
+        self.gradients = [
+            torch.zeros_like(tensor, dtype=exact_dtype) if is_wanted and tensor is not None else None
+            for tensor, is_wanted in zip((hidden, weight, bias), wanted, strict=True)
+        ]
+
+    def run(self, factors: Tensor, entropy_factors: Tensor | None = None) -> None:
+        """Fill in the results, and the gradients of the sum of the losses and entropies, each times its factor."""
+        logits_at_once = _CHUNK_LOGITS.get(self._hidden.device.type, _ACCELERATOR_CHUNK_LOGITS)
+        rows = max(16, logits_at_once // len(self._weight))
+        for first in range(0, len(self._targets), rows):
+            chunk = slice(first, first + rows)
+            self._run_chunk(
+                chunk, factors[chunk, None], None if entropy_factors is None else entropy_factors[chunk, None]
+            )
+
+    def _run_chunk(self, chunk: slice, factors: Tensor, entropy_factors: Tensor | None) -> None:
+        inputs, targets = self._hidden[chunk].to(self._weight.dtype), self._targets[chunk, None]
+        columns = targets.clamp(min=0)
+        raw_logits = torch.nn.functional.linear(inputs, self._weight, self._bias)
+        logits, softcap_slope = self._apply_rules(raw_logits)
+        highest, likeliest = logits.max(1, keepdim=True)
+        below_highest = highest.to(self._exact_dtype) - logits.gather(1, columns)
+        probabilities = torch.softmax(logits, 1, dtype=self._exact_dtype)
+        # The target's own probability may have underflowed, and the highest cannot.
+        losses = below_highest - probabilities.gather(1, likeliest).log()
+        self.losses[chunk], self.is_right[chunk] = (losses * (targets != IGNORED))[:, 0], (likeliest == targets)[:, 0]
+        entropy_grad = self._find_entropy(chunk, probabilities, entropy_factors)
+        if all(gradient is None for gradient in self.gradients):
+            return
+        logit_grad = probabilities.scatter_add_(1, columns, torch.full_like(losses, -1))
+        slope = self._rules.scale / self._rules.temperature
+        if entropy_grad is not None:
+            logit_grad, factors = entropy_grad.addcmul_(logit_grad, factors), torch.ones_like(factors)
+        if softcap_slope is not None:
+            logit_grad.mul_(softcap_slope)
+        # The last product is written over the logits, in their type, which saves a pass for the cast.
+        self._add_gradients(chunk, inputs, torch.mul(logit_grad, factors * slope, out=raw_logits))
+
+    def _apply_rules(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the logits that the softmax takes, and the derivative of any softcap. The given ones may be lost."""
+        scale, softcap, temperature = self._rules
+        if softcap:
+            capped = logits.to(self._exact_dtype).mul_(scale / softcap).tanh_()
+            softcap_slope = 1 - capped.square()
+            return capped.mul_(softcap / temperature), softcap_slope
+        return logits if scale == temperature else logits.to(self._exact_dtype).mul_(scale / temperature), None
+
+    def _find_entropy(self, chunk: slice, probabilities: Tensor, factors: Tensor | None) -> Tensor | None:
+        """Fill in the entropy if it is wanted. Given its factors, return its part of the logits' gradient."""
+        if self.entropy is None:
+            return None
+        terms = torch.special.entr(probabilities)
+        self.entropy[chunk] = terms.sum(1)
+        return None if factors is None else terms.addcmul_(probabilities, -self.entropy[chunk, None]).mul_(factors)
+
+    def _add_gradients(self, chunk: slice, inputs: Tensor, logit_grad: Tensor) -> None:
+        hidden_grad, weight_grad, bias_grad = self.gradients
         if hidden_grad is not None:
-            hidden_grad[chunk] = logit_grad @ weight
-        if weight_grad is not None and dtype == exact_dtype:
-            weight_grad.addmm_(logit_grad.T, inputs)
-        elif weight_grad is not None:
-            weight_grad += logit_grad.T @ inputs
+            hidden_grad[chunk] = logit_grad @ self._weight
+        if weight_grad is not None:
+            _add_product(weight_grad, logit_grad.T, inputs)
         if bias_grad is not None:
-            bias_grad += logits.sum(0)
-        del logits, logit_grad  # Otherwise they would still be held while the next chunk is computed.
-    return losses, is_right, [hidden_grad, weight_grad, bias_grad]
+            bias_grad += logit_grad.sum(0, dtype=self._exact_dtype)
 
 
-def _score_and_differentiate(
-    logits: Tensor, targets: Tensor, factors: Tensor, rules: LogitRules
-) -> tuple[Tensor, Tensor]:
-    """Return each target's loss and whether it was the likeliest token, and overwrite `logits` with their gradient."""
-    is_counted = (targets != IGNORED)[:, None]
-    columns = targets.clamp(min=0)[:, None]
-    if rules.scale != 1:
-        logits.mul_(rules.scale)
-    softcap_slope = None
-    if rules.softcap:
-        softcap_slope = 1 - logits.div_(rules.softcap).tanh_().square()
-        logits.mul_(rules.softcap)
-    highest, likeliest = logits.max(1, keepdim=True)
-    target_logits = logits.sub_(highest).gather(1, columns)
-    exp_sums = logits.exp_().sum(1, keepdim=True)
-    factor = factors[:, None] * rules.scale
-    logits.mul_(factor / exp_sums).scatter_add_(1, columns, -factor)
-    if softcap_slope is not None:
-        logits.mul_(softcap_slope)
-    losses = (exp_sums.log() - target_logits) * is_counted
-    return losses[:, 0], likeliest[:, 0] == targets
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add a matrix product to a sum that may have more digits than its factors."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif _has_mixed_addmm(left.dtype, left.device):
+        _mixed_addmm(total, left, right)
+    else:
+        total += left @ right
+
+
+def _mixed_addmm(total: Tensor, left: Tensor, right: Tensor) -> None:
+    torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # type: ignore[call-overload]
+
+
+@functools.cache
+def _has_mixed_addmm(dtype: torch.dtype, device: torch.device) -> bool:
+    """Try whether torch adds a half-precision product into fp32 in one operator, as it does on CUDA from 2.8 on."""
+    total, factor = torch.ones(16, 16, device=device), torch.ones(16, 16, dtype=dtype, device=device)
+    try:
+        _mixed_addmm(total, factor.T, factor)
+    except (RuntimeError, TypeError):
+        return False
+    return total.is_meta or bool((total == 17).all())

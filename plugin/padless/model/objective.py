@@ -1,8 +1,10 @@
 """Objectives, which turn a microbatch's `Scores` into a loss, and cross-entropy, which is the default."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, get_args
 
 import torch
@@ -15,6 +17,7 @@ from padless.model.backbone import Backbone
 from padless.model.scorer import Scorer
 from padless.model.scores import Needs, Scores, sum_by_sequence
 from padless.util.errors import PadlessError
+from padless.util.extensions import choose
 from padless.util.labels import IGNORED
 
 if TYPE_CHECKING:
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
 
 MeanOver = Literal["targets", "groups"]
 # A microbatch's part of the step's loss, alone or with other outputs by name.
-ObjectiveResult = Tensor | tuple[Tensor, Mapping[str, Tensor]]
+ObjectiveResult = Tensor | tuple[Tensor, Mapping[str, Tensor | float]]
 ObjectiveFunction = Callable[[Scores], ObjectiveResult]
 
 
@@ -91,15 +94,25 @@ class LiveModel(NamedTuple):
 
 
 class Objective(ABC):
-    """A loss that is computed from `Scores`. A subclass needs only `__call__`."""
+    """A loss that is computed from `Scores`. A subclass needs only `__call__`, and a plain function will do as well.
+
+    Attributes:
+        needs: What the pass computes with a gradient: "logprobs", "logprobs+entropy", a classifier's "score", or only
+            the "sum" of the cross-entropies, which is fastest.
+        mean_over: What the loss is a mean over. With "groups", a loader that may split a group is refused.
+        temperature: What the logits are divided by. For a policy loss, give that of the sampler.
+    """
 
     needs: Needs = "logprobs"  # The pass holds the head, so it must know beforehand what to compute.
-    # What `__call__` itself divides by. With "groups", a loader that may split a group is refused.
     mean_over: MeanOver = "targets"
+    temperature: float = 1.0
 
     @abstractmethod
     def __call__(self, scores: Scores) -> ObjectiveResult:
-        """Return this microbatch's part of the step's loss. The parts of all microbatches and ranks add up to it."""
+        """Return this microbatch's part of the step's loss. The parts of all microbatches and ranks add up to it.
+
+        It may also return figures by name, as `(loss, figures)`. Those that are single numbers add up likewise.
+        """
 
     def attach(self, backbone: Backbone) -> None:  # noqa: B027
         """Set up the model, such as its dropout. A wrapper calls this before sharding and before a checkpoint loads."""
@@ -160,12 +173,13 @@ def whole_groups_error() -> PadlessError:
 
 
 class _FunctionObjective(Objective):
-    """Any callable as an objective. It may have `needs`, `mean_over` and `prepare` as attributes."""
+    """Any callable as an objective. It may have `needs`, `mean_over`, `temperature` and `prepare` as attributes."""
 
     def __init__(self, function: ObjectiveFunction) -> None:
         self._function = function
         self.needs = getattr(function, "needs", self.needs)
         self.mean_over = getattr(function, "mean_over", self.mean_over)
+        self.temperature = getattr(function, "temperature", self.temperature)
 
     def __call__(self, scores: Scores) -> ObjectiveResult:
         return self._function(scores)
@@ -175,10 +189,17 @@ class _FunctionObjective(Objective):
             self._function.prepare(model, loaders)
 
 
-def as_objective(given: ObjectiveFunction | None) -> Objective:
-    """Return the objective for what a user has given: cross-entropy for None, and a function with the defaults."""
+def as_objective(given: ObjectiveFunction | str | None) -> Objective:
+    """Return the objective for what a user has given: cross-entropy for None, and a function with the defaults.
+
+    A text is `module:function`, or a name in the entry point group `padless_objectives`. A class is instantiated.
+    """
     if given is None:
         return CrossEntropy()
+    if isinstance(given, str):
+        given = choose("objective", given, {})
+    if isinstance(given, type):
+        given = given()
     if not callable(given):
         raise PadlessError(f"`objective` must be a function that takes `Scores` and returns a loss, not {given!r}.")
     objective = given if isinstance(given, Objective) else _FunctionObjective(given)
@@ -186,6 +207,8 @@ def as_objective(given: ObjectiveFunction | None) -> Objective:
         value = getattr(objective, name)
         if value not in choices:
             raise PadlessError(f"An objective's `{name}` is one of {', '.join(map(repr, choices))}, not {value!r}.")
+    if not isinstance(objective.temperature, Real) or not 0 < objective.temperature < math.inf:
+        raise PadlessError(f"An objective's `temperature` is a number above 0, not {objective.temperature!r}.")
     return objective
 
 
@@ -199,7 +222,10 @@ def compute_loss(
     """
     _check_batch(objective, batch)
     keeps_logits = keeps_logits and objective.needs == "sum"
-    return _apply(objective, scorer.score(model, batch, device, objective.needs, keeps_logits=keeps_logits))
+    needs, temperature = objective.needs, objective.temperature
+    return _apply(
+        objective, scorer.score(model, batch, device, needs, keeps_logits=keeps_logits, temperature=temperature)
+    )
 
 
 def check_takes_padded_batches(objective: Objective, batch: Batch) -> None:
@@ -215,18 +241,38 @@ def _check_batch(objective: Objective, batch: Batch) -> None:
     objective.check_batch(batch.get(METADATA) or BatchMetadata([], [], []))
 
 
+def _call(objective: Objective, scores: Scores) -> ObjectiveResult:
+    """Call the objective. Filler must still give every weight a gradient, whatever the objective makes of it."""
+    if scores.metadata.lengths:
+        return objective(scores)
+    try:
+        result = objective(scores)
+    except (IndexError, KeyError, RuntimeError, ValueError, ZeroDivisionError):  # Such as the maximum of nothing.
+        result = torch.zeros(())
+    return scores.zero_with_gradient, result[1] if isinstance(result, tuple) else {}
+
+
+def _as_tensors(figures: object, device: torch.device) -> dict[str, Tensor]:
+    if not isinstance(figures, Mapping) or not all(isinstance(value, Tensor | Real) for value in figures.values()):
+        raise PadlessError(
+            "Beside its loss, an objective may return a dict of names and tensors or numbers, and no more."
+        )
+    return {str(name): torch.as_tensor(value, device=device).detach() for name, value in figures.items()}
+
+
 @torch.compiler.disable
 def _apply(objective: Objective, scores: Scores) -> FlatOutput:
     if scores.targets is None and objective.needs != "score":
         return FlatOutput(logits=scores.head_output.logits, computed_tokens=scores.computed_tokens)
-    result = objective(scores)
-    loss, outputs = result if isinstance(result, tuple) else (result, {})
+    result = _call(objective, scores)
+    loss, figures = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(loss, Tensor) or loss.ndim:
         returned = f"a tensor of the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise PadlessError(f"The objective returned {returned}. Return the loss as one number, in a tensor.")
     metadata = scores.metadata
+    outputs = _as_tensors(figures, loss.device)
     if not metadata.lengths:
-        loss = loss.nan_to_num()  # A mean over filler's empty tensors is NaN.
+        outputs = {name: torch.zeros_like(value) for name, value in outputs.items()}  # A mean of nothing is NaN.
     if scores.router_loss is not None:
         loss = loss + scores.router_loss * metadata.loss_share
     if scores.regulariser is not None:

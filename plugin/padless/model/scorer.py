@@ -15,7 +15,7 @@ from padless.model.backbone import Backbone
 from padless.model.check import Abilities, check
 from padless.model.device import to_device
 from padless.model.flat_pass import PassOutput, run_pass
-from padless.model.heads import ChunkedLossHead, Head, LogitsHead, WholeLossHead
+from padless.model.heads import ChunkedLossHead, Head, LogitsHead, LossOptions, WholeLossHead
 from padless.model.inputs import FlatInputs, Targets, host_copy_of, metadata_of, targets_of
 from padless.model.patching import other_checkpoints, wrap_torch_checkpoints
 from padless.model.precision import FP8_TOKEN_MULTIPLE, has_fp8_layers
@@ -130,7 +130,14 @@ class Scorer:
 
     @torch.compiler.disable(recursive=False)
     def score(
-        self, model: nn.Module, batch: Batch, device: torch.device, needs: Needs, *, keeps_logits: bool = False
+        self,
+        model: nn.Module,
+        batch: Batch,
+        device: torch.device,
+        needs: Needs,
+        *,
+        keeps_logits: bool = False,
+        temperature: float = 1.0,
     ) -> Scores:
         """Run one pass. It runs the start-up check first, unless that has seen the model as it is now.
 
@@ -140,10 +147,11 @@ class Scorer:
             device: Where the model computes.
             needs: What is to be computed with a gradient.
             keeps_logits: Whether the logits of all targets are wanted, in which case they are not chunked.
+            temperature: What the logits are divided by, before the softmax.
         """
         claim = claim_model(self.backbone.config, is_exclusive=True)
         try:
-            prepared = self._prepare(model, batch, device, needs, keeps_logits)
+            prepared = self._prepare(model, batch, device, needs, keeps_logits, temperature)
             output = run_pass(self.backbone, model, prepared.inputs, prepared.head, prepared.head.patches)
         except NotImplementedError as error:
             raise self.backbone.refusal(str(error)) from error
@@ -165,7 +173,7 @@ class Scorer:
 
     @torch.compiler.disable
     def _prepare(
-        self, model: nn.Module, batch: Batch, device: torch.device, needs: Needs, keeps_logits: bool
+        self, model: nn.Module, batch: Batch, device: torch.device, needs: Needs, keeps_logits: bool, temperature: float
     ) -> _PreparedPass:
         abilities = self.run_check(model, device) if self.needs_check(model) else self.abilities
         assert abilities is not None
@@ -184,15 +192,16 @@ class Scorer:
         inputs = FlatInputs(batch["input_ids"], layout, device)
         abilities.choose_kernels(inputs)
         targets = targets_of(batch, layout, device)
+        loss_options = LossOptions(needs == "sum", needs == "logprobs+entropy", temperature)
         head: Head
         if needs == "score":
             head = LogitsHead(self.backbone, to_device(self._scored_tokens(host_copy, layout), device))
         elif targets is None:
             head = LogitsHead(self.backbone, to_device(layout.computed_index, device))
         elif keeps_logits or abilities.why_not_chunk:
-            head = WholeLossHead(self.backbone, targets, is_summed=needs == "sum")
+            head = WholeLossHead(self.backbone, targets, loss_options)
         else:
-            head = ChunkedLossHead(self.backbone, targets, is_summed=needs == "sum")
+            head = ChunkedLossHead(self.backbone, targets, loss_options)
         return _PreparedPass(host_copy, inputs, targets, head)
 
     def check_token_ids(self, ids: np.ndarray) -> None:

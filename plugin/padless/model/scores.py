@@ -13,9 +13,9 @@ from padless.model.heads import HeadOutput
 from padless.model.inputs import Targets
 from padless.util.errors import PadlessError
 
-# What a pass computes with a gradient: the targets' summed cross-entropy, each target's log-probability, or a
-# classifier's output for each sequence.
-Needs = Literal["sum", "logprobs", "score"]
+# What a pass computes with a gradient: the targets' summed cross-entropy, each target's log-probability, that
+# and its distribution's entropy, or a classifier's output for each sequence.
+Needs = Literal["sum", "logprobs", "logprobs+entropy", "score"]
 
 _SUM_GRIDS = (2.0**-6, 2.0**-16)  # fp32 holds every multiple of these up to 262,144 and 256.
 
@@ -28,6 +28,8 @@ class Scores:
 
     Attributes:
         logprobs: Each target's log-probability, with a gradient.
+        entropy: That of the distribution which each target is predicted from, with a gradient. It is there if the
+            objective `needs` "logprobs+entropy".
         loss_sum: The targets' weighted cross-entropies, summed. An objective that `needs` the "sum" gets only this.
         sequence: For each target, the index of its sequence in the microbatch.
         weights: The weight that the data gives each target, 1 by default.
@@ -69,6 +71,10 @@ class Scores:
     def logprobs(self) -> Tensor:
         return -self._real_targets(self._computed(self.head_output.losses, "logprobs", "logprobs"))
 
+    @cached_property
+    def entropy(self) -> Tensor:
+        return self._real_targets(self._computed(self.head_output.entropy, "entropy", "logprobs+entropy"))
+
     @property
     def sequence(self) -> Tensor:
         return self._real_targets(self._labelled.sequence)
@@ -92,6 +98,14 @@ class Scores:
         return self._computed(self.head_output.logits, "score", "score").flatten().float()[: self._sequence_count]
 
     @property
+    def zero_with_gradient(self) -> Tensor:
+        """A loss of zero, whose backward pass reaches every weight."""
+        output = self.head_output
+        computed = output.logits if self.needs == "score" else output.loss_sum if self.needs == "sum" else output.losses
+        assert computed is not None
+        return computed.flatten()[:0].sum().float()
+
+    @property
     def _sequence_count(self) -> int:
         """Filler's one sequence does not count."""
         return len(self.host_copy.lengths) if self.metadata.lengths else 0
@@ -106,7 +120,7 @@ class Scores:
         return values[:0] if self._labelled.is_placeholder else values
 
     def _computed(self, values: Tensor | None, name: str, needs: Needs) -> Tensor:
-        if values is None or self.needs != needs:
+        if values is None or not self.needs.startswith(needs):
             raise PadlessError(
                 f"The objective reads `{name}`, which was not computed, since its `needs` is {self.needs!r}. Set that "
                 f"to {needs!r}."

@@ -1,5 +1,6 @@
 """Optional packages, and parts that are chosen by name, which other packages can add through entry points."""
 
+import pkgutil
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -11,12 +12,22 @@ _Part: TypeAlias = Any  # An entry point may load anything.
 
 
 def choose(kind: str, name: str, built_in: Mapping[str, _Part], *, group: str | None = None) -> _Part:
-    """Return the built-in part of this name, or else load it from `group`, by default `padless_<kind>s`."""
+    """Return the part of this name: a built-in one, `module:name`, or one in `group`, by default `padless_<kind>s`."""
     if name in built_in:
         return built_in[name]
+    if ":" in name:
+        try:
+            return pkgutil.resolve_name(name)
+        except Exception as error:
+            raise PadlessError(
+                f"Cannot import the {kind} `{name}`: {error!r}. Check PYTHONPATH, or name its file under `code_paths`."
+            ) from error
     installed = entry_points(group=group or f"padless_{kind}s")
     if name not in installed.names:
-        raise PadlessError(f"There is no {kind} named `{name}`. {suggest(name, {*built_in, *installed.names})}")
+        known = {*built_in, *installed.names}
+        remedies = [suggest(name, known)] if known else []
+        remedies.append("Name one of your own as `module:function`.")
+        raise PadlessError(f"There is no {kind} named `{name}`. {' '.join(remedies)}")
     return installed[name].load()
 
 

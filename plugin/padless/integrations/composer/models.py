@@ -16,15 +16,25 @@ from typing_extensions import Unpack
 from padless.batching.fed_model import note_model
 from padless.batching.flat import BOUNDS, Batch, is_flat
 from padless.batching.layout import LayoutOptions
+from padless.batching.metadata import METADATA
 from padless.batching.rank_batches import RankBatches
 from padless.integrations.composer.internals import AnyConfigModel, add_to_metric
+from padless.integrations.composer.own_objective import Figures, ObjectiveLoss
 from padless.integrations.composer.padded_eval import evaluate_padded, is_in_context_metric
 from padless.model.backbone import Backbone
 from padless.model.flops import Flops
 from padless.model.hugging_face.backbone import HuggingFaceBackbone
 from padless.model.hugging_face.modules import freeze_other_modalities
 from padless.model.hugging_face.scoring import backbone_of
-from padless.model.objective import CrossEntropy, LiveModel, Objective, check_takes_padded_batches, compute_loss
+from padless.model.objective import (
+    CrossEntropy,
+    LiveModel,
+    Objective,
+    ObjectiveFunction,
+    as_objective,
+    check_takes_padded_batches,
+    compute_loss,
+)
 from padless.model.padded.model_patch import ModelPatch, patch_of
 from padless.model.precision import FP8_TOKEN_MULTIPLE, has_fp8_layers
 from padless.model.scorer import Scorer, Sharing
@@ -57,7 +67,7 @@ def _is_accuracy(metric: Metric) -> bool:
 
 
 def _needs_logits(metric: Metric) -> bool:
-    return type(metric) not in (LanguageCrossEntropy, LanguagePerplexity) and not _is_accuracy(metric)
+    return type(metric) not in (LanguageCrossEntropy, LanguagePerplexity, ObjectiveLoss) and not _is_accuracy(metric)
 
 
 def device_of(state: State) -> torch.device:
@@ -77,13 +87,17 @@ class FlatRowModel(AnyConfigModel):
 
     objective: Objective = CrossEntropy()
     return_logits = False  # Whether every output has the logits of all targets, though no metric needs them.
+    _figures: Figures | None = None  # Only an objective of the user's own has any.
 
     def make_backbone(self, inner: "PreTrainedModel") -> Backbone:
         """Return the backbone for the model, which is given without PEFT's wrapper."""
         return backbone_of(inner, self.objective.needs)
 
-    def set_up_scorer(self, share_prefixes: Sharing) -> None:
-        """Make this wrapper take flat rows."""
+    def set_up_scorer(self, share_prefixes: Sharing, objective: ObjectiveFunction | str | None = None) -> None:
+        """Make this wrapper take flat rows, with the user's objective if there is one."""
+        if objective is not None:
+            self.objective, self._figures = as_objective(objective), Figures()
+            self.val_metrics = {**(self.val_metrics or {}), ObjectiveLoss.__name__: ObjectiveLoss()}
         freeze_other_modalities(self.model)
         backbone = self.make_backbone(maybe_get_underlying_model(self.model))
         self.scorer = Scorer(backbone, share_prefixes)
@@ -117,7 +131,13 @@ class FlatRowModel(AnyConfigModel):
         """Let the objective go through the data, as DPO does for its reference. All ranks call this together."""
         self.run_check(state)
         device = device_of(state)
-        score = partial(self.scorer.score, self.model, device=device, needs=self.objective.needs)
+        score = partial(
+            self.scorer.score,
+            self.model,
+            device=device,
+            needs=self.objective.needs,
+            temperature=self.objective.temperature,
+        )
         # Weights that are loaded only to be evaluated are no run's starting weights.
         is_only_evaluated = state.train_dataloader is None and bool(state.load_path)
         is_at_start = state.timestamp.batch == 0 and not is_only_evaluated
@@ -166,9 +186,9 @@ class FlatRowModel(AnyConfigModel):
     def generate(self, input_ids: Tensor, **keywords: object) -> Outputs:
         return self.scorer.call_unpatched(super().generate, input_ids, **keywords)
 
-    def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+    def loss(self, outputs: Outputs, batch: Batch) -> Tensor | dict[str, Tensor]:
         if is_flat(batch):
-            return outputs["loss"]
+            return self._figures.beside_loss(outputs, batch) if self._figures else outputs["loss"]
         check_takes_padded_batches(self.objective, batch)
         return super().loss(outputs, batch)
 
@@ -181,7 +201,7 @@ class FlatRowModel(AnyConfigModel):
             outputs = self.forward(batch)
         self.labels = outputs.get("targets")
         logits = outputs.get("logits")
-        return logits if isinstance(logits, Tensor) else outputs
+        return logits if isinstance(logits, Tensor) and not self._figures else outputs
 
     def _hides_labels_from_model(self, batch: Batch) -> bool:
         """Tell whether the stock `eval_forward` would call a patched model without this padded batch's labels."""
@@ -196,6 +216,10 @@ class FlatRowModel(AnyConfigModel):
         return evaluate_padded(self.forward, batch, head if takes_any_tokens else None, shifts_labels=self.shift_labels)
 
     def update_metric(self, batch: Batch, outputs: Outputs, metric: Metric) -> Mapping[str, object]:
+        if isinstance(metric, ObjectiveLoss):
+            if is_flat(batch):
+                metric.update(outputs["loss"], batch[METADATA])
+            return {}
         has_only_losses = is_flat(batch) and isinstance(outputs, Mapping)  # Otherwise `outputs` are the logits.
         if not has_only_losses:
             return super().update_metric(batch, outputs, metric)
@@ -224,6 +248,8 @@ class CausalLM(FlatRowModel):
     Args:
         model: A causal language model of transformers, with or without PEFT.
         tokenizer: Its tokenizer, which is saved with checkpoints.
+        objective: A loss of your own, as for `FlatModel`. Its figures are logged as `loss/train/NAME`, and evaluation
+            reports it as `ObjectiveLoss`.
         share_prefixes: Whether what sequences have in common is computed once. True does so only where each sequence
             gets the result that it would get alone. "always" does so under dropout too, with one draw for a prefix.
         **arguments: The other arguments of `HuggingFaceModel`. Here `use_logits` and `shift_labels` are true by
@@ -239,9 +265,10 @@ class CausalLM(FlatRowModel):
         model: nn.Module,
         tokenizer: "PreTrainedTokenizerBase | None" = None,
         *,
+        objective: ObjectiveFunction | str | None = None,
         share_prefixes: Sharing = True,
         **arguments: Unpack[HuggingFaceModelArguments],
     ) -> None:
         defaults = {"use_logits": True, "shift_labels": True, "metrics": [LanguageCrossEntropy(), LanguagePerplexity()]}
         super().__init__(model, tokenizer, **{**defaults, **arguments})
-        self.set_up_scorer(share_prefixes)
+        self.set_up_scorer(share_prefixes, objective)

@@ -25,10 +25,11 @@ _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "fi
 def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
     """Check every loader of a YAML, and add to padless's loaders, in place, what they must know of the run."""
     model = str((config.get("model") or {}).get("name"))
+    has_own_objective = (config.get("model") or {}).get("objective") is not None
     for role, loader in loaders_of(config).items():
         where = key_of(role)
         loads_pairs = loader.get("name") == "padless_preference"
-        if loads_pairs != (model in PAIR_MODELS) and _is_known(model):
+        if loads_pairs != (model in PAIR_MODELS) and _is_known(model) and not has_own_objective:
             remedy = whole_groups_error() if loads_pairs else not_pairs_error()
             raise PadlessError(f"`{where}` does not suit `{model}`. {remedy}")
         if loader.get("name") not in LOADERS:

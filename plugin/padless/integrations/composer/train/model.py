@@ -57,7 +57,7 @@ def build_model(values: YamlMapping, tokenizer: PreTrainedTokenizerBase, fsdp: Y
     def metrics() -> list[Metric]:
         return [LanguageCrossEntropy(), LanguagePerplexity(), TokenAccuracy()]
 
-    dpo_arguments = {key: values[key] for key in DPOKeys.model_fields if key in values}
+    loss_arguments = {key: values[key] for key in (*DPOKeys.model_fields, "objective") if values.get(key) is not None}
     return _WRAPPERS[keys.name](
         model,
         tokenizer,
@@ -66,7 +66,7 @@ def build_model(values: YamlMapping, tokenizer: PreTrainedTokenizerBase, fsdp: Y
         eval_metrics=metrics(),
         allow_embedding_resizing=keys.allow_embedding_resizing,
         should_save_peft_only=keys.should_save_peft_only,
-        **dpo_arguments,
+        **loss_arguments,
     )
 
 
