@@ -10,7 +10,7 @@ from benchmarks.pairs import LONGEST, PAIRS, tokenised_pairs
 from benchmarks.results import Result
 from benchmarks.sets import public_sets, save, worked_examples
 
-_SHOTS = 4
+SHOTS = 4
 _PLAIN_ROWS, _PLAIN_LENGTH = 4, 256
 
 
@@ -31,9 +31,9 @@ def _against_stock(
     return speed_up(f"patched, {measure}", f"stock `{trainer}`", patched, stock)
 
 
-def _groups_of_solutions(options: Namespace) -> Iterator[dict[str, Any]]:
+def groups_of_solutions(options: Namespace) -> Iterator[dict[str, Any]]:
     """Yield the prompts that have both right and wrong solutions, since the others have no gradient."""
-    shots = worked_examples(public_sets(options.data_dir)[0].rows()[:_SHOTS])
+    shots = worked_examples(public_sets(options.data_dir)[0].rows()[:SHOTS])
     for line in (options.data_dir / "gsm8k_model_solutions.jsonl").read_text().splitlines():
         row = json.loads(line)
         solutions = [value for value in row.values() if isinstance(value, dict)]
@@ -53,10 +53,10 @@ def _groups_of_solutions(options: Namespace) -> Iterator[dict[str, Any]]:
 def grpo(options: Namespace) -> Iterator[Result]:
     if options.data is not None:
         return
-    groups = _groups_of_solutions(options)
+    groups = groups_of_solutions(options)
     rows = [next(groups) for _ in range(1 + (options.given_steps or 4))]
     step_tokens = [sum(len(row["prompt_ids"] + ids) for ids in row["completion_ids"]) for row in rows]
-    yield _against_stock(options, f"GRPO on 4 GSM8K solutions behind {_SHOTS} shots", "GRPOTrainer", rows, step_tokens)
+    yield _against_stock(options, f"GRPO on 4 GSM8K solutions behind {SHOTS} shots", "GRPOTrainer", rows, step_tokens)
 
 
 def dpo(options: Namespace) -> Iterator[Result]:
