@@ -45,6 +45,7 @@ BENCHMARKS = {
     "hybrid-each": hybrids.each_reply,
     "hybrid-release": hybrids.against_release,
     "policy": policy.policy,
+    "score-rows": policy.score_rows,
     "trees": trees.trees,
     "chats": chats.chats,
     "losses": losses.losses,

@@ -1,32 +1,41 @@
 """A loss of one's own on groups, against the same loss in a padded loop of plain transformers."""
 
+import itertools
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.duel import LEARNING_RATE, duel, memory_ratio, speed_up
 from benchmarks.patching import SHOTS, groups_of_solutions
 from benchmarks.results import Result
 from benchmarks.sets import save
 
-_GROUPS_IN_STEP = 4
+_GROUPS_IN_STEP, _BUDGET = 4, 3072
 _AGAINST = "a padded loop"
 
 
-def policy(options: Namespace) -> Iterator[Result]:
-    if options.data is not None:
-        return
-    steps, groups, rows = options.given_steps or 3, groups_of_solutions(options), []
-    for _ in range(_GROUPS_IN_STEP * (1 + steps)):
-        group = next(groups)
+def _rollouts(options: Namespace, count: int) -> list[dict[str, Any]]:
+    rows = []
+    for group in itertools.islice(groups_of_solutions(options), count):
         rows.append(
             {"prompt": group["prompt_ids"], "completions": group["completion_ids"], "rewards": group["rewards"]}
         )
         # The sampler was another model. Any numbers cost as much.
         rows[-1]["sampler_logprobs"] = [[-1.0] * len(completion) for completion in group["completion_ids"]]
+    return rows
+
+
+def policy(options: Namespace) -> Iterator[Result]:
+    if options.data is not None:
+        return
+    steps = options.given_steps or 3
+    rows = _rollouts(options, _GROUPS_IN_STEP * (1 + steps))
     settings = {"model": options.model, "precision": options.precision, "learning_rate": LEARNING_RATE}
-    settings.update(path=save(rows, options.scratch / "groups.jsonl"), groups_in_step=_GROUPS_IN_STEP, max_seq_len=3072)
+    settings.update(
+        path=save(rows, options.scratch / "groups.jsonl"), groups_in_step=_GROUPS_IN_STEP, max_seq_len=_BUDGET
+    )
     commands = [
         [sys.executable, "-m", "benchmarks.policy_contender", json.dumps({**settings, "is_padless": is_padless})]
         for is_padless in (True, False)
@@ -36,3 +45,36 @@ def policy(options: Namespace) -> Iterator[Result]:
         f"a policy loss on {_GROUPS_IN_STEP} groups of GSM8K solutions behind {SHOTS} shots", _AGAINST, ours, theirs
     )
     yield memory_ratio("Peak memory, the policy loss", _AGAINST, ours[-1]["memory"], theirs[-1]["memory"])
+
+
+def _scoring_command(
+    options: Namespace, files: list[list[dict[str, Any]]], model: dict[str, Any], *, is_padless: bool
+) -> list[str]:
+    config = {"tokenizer": {"name": options.model}, "precision": options.precision}
+    config["model"] = {"name": "padless_causal_lm", "pretrained_model_name_or_path": options.model, **model}
+    config["train_loader"] = {"name": "padless_groups", "dataset": {"max_seq_len": _BUDGET}}
+    (options.scratch / "scoring.yaml").write_text(json.dumps(config))
+    settings = {"model": options.model, "precision": options.precision, "config": str(options.scratch / "scoring.yaml")}
+    settings["paths"] = [save(rows, options.scratch / f"scored{number}.jsonl") for number, rows in enumerate(files)]
+    return [sys.executable, "-m", "benchmarks.scoring_contender", json.dumps({**settings, "is_padless": is_padless})]
+
+
+def score_rows(options: Namespace) -> Iterator[Result]:
+    if options.data is not None:
+        return
+    steps = options.given_steps or 3
+    rows = _rollouts(options, max(8 * steps, 16))
+    files = [rows[:4], *(rows[first : first + 8] for first in range(0, 8 * steps, 8))]
+    commands = [_scoring_command(options, files, {}, is_padless=is_padless) for is_padless in (True, False)]
+    yield speed_up(
+        f"8 groups of GSM8K solutions behind {SHOTS} shots",
+        _AGAINST,
+        *duel(options, commands, [steps] * 2),
+        work="`score-rows`",
+    )
+    # Without gradients, memory does not depend on the number of layers. Each copy is a group of its own.
+    copies = [{**row, "prompt": [*row["prompt"], 100 + copy]} for copy in range(10) for row in rows[:16]]
+    one_layer = {"config_overrides": {"num_hidden_layers": 1}}
+    command = _scoring_command(options, [rows[:4], copies[:16], copies], one_layer, is_padless=True)
+    ((few, many),) = duel(options, [command], [2])
+    yield memory_ratio("Peak memory of `score-rows`, 160 groups", "16 groups", many["memory"], few["memory"])

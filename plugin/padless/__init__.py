@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING
 
 # A public name stands twice: among these imports, which type checkers read, and in the table below.
 if TYPE_CHECKING:
+    from padless.batching.origins import Origin as Origin
+    from padless.batching.origins import origins as origins
     from padless.batching.steps import Step as Step
     from padless.batching.steps import Steps as Steps
     from padless.integrations.composer.data_spec import build_finetuning_loader as build_finetuning_loader
+    from padless.integrations.composer.data_spec import build_groups_loader as build_groups_loader
     from padless.integrations.composer.data_spec import build_preference_loader as build_preference_loader
     from padless.integrations.composer.data_spec import build_text_loader as build_text_loader
     from padless.integrations.composer.generation_eval import GenerationEval as GenerationEval
@@ -36,6 +39,7 @@ _MODULES = {
     "GenerationEval": "padless.integrations.composer.generation_eval",
     "Monitor": "padless.integrations.composer.monitor",
     "Objective": "padless.model.objective",
+    "Origin": "padless.batching.origins",
     "PadlessError": "padless.util.errors",
     "PairOutput": "padless.objectives.pairs",
     "RewardModel": "padless.integrations.composer.preference",
@@ -43,8 +47,10 @@ _MODULES = {
     "Step": "padless.batching.steps",
     "Steps": "padless.batching.steps",
     "build_finetuning_loader": "padless.integrations.composer.data_spec",
+    "build_groups_loader": "padless.integrations.composer.data_spec",
     "build_preference_loader": "padless.integrations.composer.data_spec",
     "build_text_loader": "padless.integrations.composer.data_spec",
+    "origins": "padless.batching.origins",
     "patch": "padless.integrations.transformers.patch",
     "unpatch": "padless.integrations.transformers.patch",
 }

@@ -1,4 +1,4 @@
-"""`padless_finetuning`, `padless_preference` and `padless_text`."""
+"""`padless_finetuning`, `padless_groups`, `padless_preference` and `padless_text`."""
 
 from llmfoundry.utils.builders import build_eval_loaders
 from transformers import PreTrainedTokenizerBase
@@ -13,6 +13,11 @@ from padless_foundry.host import FoundryHost
 def build_finetuning(tokenizer: PreTrainedTokenizerBase, device_batch_size: int, **keys: YamlValue) -> DataSpec:
     """Build `padless_finetuning` from the keys of its YAML."""
     return _build("padless_finetuning", tokenizer, device_batch_size, keys)
+
+
+def build_groups(tokenizer: PreTrainedTokenizerBase, device_batch_size: int, **keys: YamlValue) -> DataSpec:
+    """Build `padless_groups` from the keys of its YAML."""
+    return _build("padless_groups", tokenizer, device_batch_size, keys)
 
 
 def build_preference(tokenizer: PreTrainedTokenizerBase, device_batch_size: int, **keys: YamlValue) -> DataSpec:

@@ -10,6 +10,7 @@ import numpy as np
 from padless.batching.flat import Batch, is_flat
 from padless.batching.layout import HostCopy, LayoutOptions
 from padless.batching.splitting import Load
+from padless.util.json_value import JsonValue
 
 METADATA = "padless"  # The key of the metadata in a batch.
 _PER_SEQUENCE = ("lengths", "targets", "sources", "examples", "is_first", "repeated")
@@ -35,7 +36,13 @@ class BatchMetadata:
     counts: Counter[str] | None = None  # What was lost of rows that were tokenised just now, or with a skipped step.
     is_replica: bool = False  # Whether another rank has the same batch, and counts it.
     is_skipped: bool = False  # Whether `skip_steps` names the batch's step.
-    origins: np.ndarray | None = None  # In a whole batch, each example's `file` in its source, `row` and `start`.
+    origins: np.ndarray | None = (
+        None  # For each example of the whole batch, its `file` in its source, `row` and `start`.
+    )
+    file_names: Mapping[tuple[int, int], tuple[str, str]] = {}  # Those of the source and the file, by their indices.
+    columns: list[tuple[Mapping[str, JsonValue], Mapping[str, JsonValue]]] | None = (
+        None  # Of a sequence, and its targets.
+    )
     indices: list[int] | None = None  # In a part of a batch, where its sequences stand in the whole.
     margins: list[float] | None = None  # That of each example of the whole batch, where any has one.
     host_copy: HostCopy | None = None
@@ -92,7 +99,8 @@ class BatchMetadata:
             values = getattr(self, name)
             setattr(selected, name, [values[index] for index in indices])
         selected.keeps_groups_whole, selected.indices = self.keeps_groups_whole, indices
-        selected.margins = self.margins
+        selected.margins, selected.origins, selected.file_names = self.margins, self.origins, self.file_names
+        selected.columns = None if self.columns is None else [self.columns[index] for index in indices]
         return selected
 
     def replace(self, **values: object) -> "BatchMetadata":

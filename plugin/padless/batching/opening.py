@@ -7,7 +7,7 @@ from padless.config.loader import LoaderConfig
 from padless.data.concat import ConcatDataset
 from padless.data.dataset import Dataset
 from padless.data.examples.kinds import encoder_for
-from padless.data.examples.tokenizer import Tokenizer
+from padless.data.examples.tokenizer import Tokenizer, reused_tokenizer
 from padless.data.lazy import LazyDataset
 from padless.data.prepared import PreparedDataset
 from padless.data.separators import check_separators
@@ -15,6 +15,7 @@ from padless.data.sources.line_index import LineIndex
 from padless.data.sources.locate import locate
 from padless.data.sources.streams import StreamRows
 from padless.data.sources.token_arrays import TokenArray
+from padless.data.store.in_memory import store_in_memory
 from padless.data.store.prepare import Preparation
 from padless.data.streamed import Streams
 from padless.data.unread_keys import warn_of_unread_keys
@@ -46,7 +47,8 @@ def open_schedule(
         may_download: Allows a pass over remote streams, for the lengths that packing needs.
         reopened: An earlier schedule of the same loader, whose cache of shards is kept.
     """
-    wrapped = Tokenizer(tokenizer)
+    # An online loop opens rows in memory for every batch of rollouts.
+    wrapped = Tokenizer(tokenizer) if config.dataset.rows is None else reused_tokenizer(tokenizer)
     if config.dataset.is_streamed:
         keys, earlier = config.dataset, reopened and reopened.dataset
         rows = earlier.rows if isinstance(earlier, Streams) else StreamRows(keys.stream_keys().values(), keys.cache)
@@ -74,9 +76,7 @@ def _check_follows_keys(order: Order, config: LoaderConfig) -> None:
 def _open_datasets(config: LoaderConfig, tokenizer: Tokenizer) -> list[Dataset]:
     if config.dataset.examples is not None:
         if not isinstance(config.dataset.examples, Dataset):
-            raise PadlessError(
-                "`examples` takes an object of padless's `Dataset`. Save rows in a file, and give `path`."
-            )
+            raise PadlessError("`examples` takes an object of padless's `Dataset`. Give rows in memory as `rows`.")
         return [config.dataset.examples]
     encoders = [encoder_for(source.dataset, tokenizer) for source in config.sources]
     inputs = [locate(source.dataset.location) for source in config.sources]
@@ -87,7 +87,10 @@ def _open_datasets(config: LoaderConfig, tokenizer: Tokenizer) -> list[Dataset]:
         return [LazyDataset(LineIndex(inputs[0], config.dataset.cache), encoders[0])]
     if config.dataset.group_by_prefix and any(isinstance(files[0], TokenArray) for files in inputs):
         raise PadlessError("`group_by_prefix` does not apply to token arrays. Remove it.")
-    stores = [Preparation(files, encoder).open() for files, encoder in zip(inputs, encoders, strict=True)]
+    stores = [
+        Preparation(files, encoder).open() if encoder.config.rows is None else store_in_memory(files, encoder)
+        for files, encoder in zip(inputs, encoders, strict=True)
+    ]
     return [PreparedDataset(store, keeps_groups_whole=config.dataset.keeps_groups_whole) for store in stores]
 
 

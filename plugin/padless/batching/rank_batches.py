@@ -26,6 +26,7 @@ from padless.batching.ranks import count_data_ranks
 from padless.batching.state import OBJECTIVE, STATE_KEY, LoaderState, Wording, fingerprint_at, load_state, state_of
 from padless.batching.timeline import Position
 from padless.config.loader import LoaderConfig
+from padless.data.examples.columns import SequenceColumns
 from padless.data.examples.encoded import Example
 from padless.data.leaks import ReadFiles, common_files, files_of
 from padless.data.warnings import check_weight_fields, store_warnings
@@ -63,6 +64,11 @@ def make_batch(
         metadata.repeated = [common for example in examples for _, common in ((0, 0), *example.forks)]
         if any(example.margin for example in examples):
             metadata.margins = [example.margin for example in examples]
+    if any(example.columns for example in examples):
+        no_columns = SequenceColumns({}, {})  # Another source may name none.
+        metadata.columns = [
+            own for example in examples for own in example.columns or [no_columns] * (1 + len(example.forks))
+        ]
     if any(sequence.weights is not None for sequence in sequences):
         if not is_flat(batch):
             raise weights_need_flat_rows()
@@ -146,6 +152,11 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
             raise corrected_row_error(causes)
         metadata: BatchMetadata = batch[METADATA]
         metadata.origins, metadata.counts = part.origins, part.counts
+        if part.origins is not None:
+            dataset, files = self.schedule.dataset, set(zip(part.sources, part.origins["file"].tolist(), strict=True))
+            metadata.file_names = {
+                (source, file): (dataset.names[source], dataset.inputs[source][file].name) for source, file in files
+            }
         metadata.rank_loads, metadata.step = part.rank_loads, part.step
         return batch
 

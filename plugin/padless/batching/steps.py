@@ -34,9 +34,11 @@ class Steps:
     """The steps of a run, as padding-free microbatches. Each `for` loop gives the rest of the current epoch.
 
     Args:
-        kind: What a row is: a prompt with its response or a chat, a document, or a preference pair.
+        kind: What a row is: a prompt with its response or a chat, a document, a preference pair, or a prompt with
+            any number of completions.
         tokenizer: The model's tokenizer.
-        dataset: The keys that a YAML has under a loader's `dataset`, such as `path` and `max_seq_len`.
+        dataset: The keys that a YAML has under a loader's `dataset`, such as `path` and `max_seq_len`. In the
+            place of `path`, `rows` takes a list of dicts or a `datasets.Dataset`.
         global_batch_size: The examples of a step, or its packs, over all ranks.
         microbatch_size: A microbatch computes up to this many times `max_seq_len` tokens. By default, a rank's batch
             is not split.
@@ -58,7 +60,7 @@ class Steps:
 
     def __init__(
         self,
-        kind: Literal["finetuning", "text", "preference"],
+        kind: Literal["finetuning", "text", "preference", "groups"],
         tokenizer: "PreTrainedTokenizerBase",
         dataset: DatasetKeys,
         *,

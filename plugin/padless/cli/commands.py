@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterable
+from pathlib import Path
 
 from padless.cli.host import Host
 from padless.cli.runs import loader_config, open_run
@@ -112,6 +113,21 @@ def evaluate(options: Namespace, host: Host) -> Outcome:
         config = TrainingYaml(options.config, [*options.overrides, "train_loader.dataset.holdout_by=all"], host)
     results = host.evaluate(config, options.checkpoint)
     return results, printing.score_lines(results)
+
+
+def score_rows(options: Namespace, host: Host) -> Outcome:
+    from padless.cli import score_rows as scoring  # It imports the model, which no report needs.
+
+    output, counts_stop_token = Path(options.output).expanduser(), not options.without_stop_token
+    config = _yaml(options, host)
+    counts = scoring.score_rows(config, options.loader, options.checkpoint, output, counts_stop_token=counts_stop_token)
+    lines = [f"Wrote the scores of {counted(counts['rows'], 'row')} to {output}."]
+    lines += [
+        f"{fate.capitalize()}: {counted(count, 'row')}, whose `reason` says why."
+        for fate, count in counts.items()
+        if fate != "rows"
+    ]
+    return {"output": str(output), **counts}, lines
 
 
 def _yaml(options: Namespace, host: Host) -> TrainingYaml:

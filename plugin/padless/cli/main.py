@@ -77,6 +77,13 @@ def _parser() -> argparse.ArgumentParser:
     overlap.add_argument("--rows", type=_positive, metavar="N", help="list this many of each")
     evaluate = command("evaluate", "Run padless_generation_eval on a checkpoint, without training.", has_loader=False)
     evaluate.add_argument("--checkpoint", help="Composer's, or a Hugging Face folder; without it, the YAML's model")
+    rows = command("score-rows", "Write each row's log-probabilities or rewards, as JSON Lines.", has_loader=False)
+    rows.add_argument("--output", required=True, metavar="FILE")
+    rows.add_argument(
+        "--loader", help="train, eval, or an eval loader's label; by default the eval loaders, or else train"
+    )
+    rows.add_argument("--checkpoint", help="Composer's, or a Hugging Face folder; without it, the YAML's model")
+    rows.add_argument("--without-stop-token", action="store_true", help="leave the token that ends an answer out")
     score = command("score", "Score a predictions file.", has_config=False)
     score.add_argument("predictions")
     score.add_argument("--metrics", nargs="+", metavar="NAME", help="default: token_f1, exact_match and the file's own")
@@ -116,7 +123,7 @@ def main(arguments: Sequence[str] | None, host: Host) -> int:
     try:
         from padless.cli import commands
 
-        result, lines = getattr(commands, options.command)(options, host)
+        result, lines = getattr(commands, options.command.replace("-", "_"))(options, host)
         if os.environ.get("RANK", "0") == "0" and result is not None:
             text = json.dumps(result, indent=2) if options.json else harmless("\n".join(lines))
             print(text, flush=True)

@@ -21,7 +21,7 @@ D = TypeVar("D", bound="DatasetConfig")
 
 _LAYOUT_COLUMNS = (
     *("prompt", "response", "completion", "instruction", "output", "query"),
-    *("messages", "conversations", "contents", "chosen", "rejected"),
+    *("messages", "conversations", "contents", "chosen", "rejected", "completions"),
 )
 
 
@@ -36,6 +36,7 @@ class LocationKeys(Keys):
     remote: str | None = None
     local: str | None = None
     streams: dict[str, YamlMapping] | None = None
+    rows: Any = Field(None, exclude=True, repr=False)  # A list of dicts, or a `datasets.Dataset`. It is never copied.
     cache_dir: Path | None = None
     examples: Any = None  # A contributor's own `Dataset` object. `config` may not import that class.
 
@@ -142,6 +143,7 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     preprocessing_fn: YamlValue = None
     on_bad_row: Literal["error", "skip"] = "error"
     ignore_fields: list[str] = Field(default_factory=list)
+    columns: list[str] = Field(default_factory=list)
     special_tokens: Literal["auto", "text", "tokens"] = "auto"
     holdout: float | None = Field(None, gt=0, lt=1)
     holdout_by: Annotated[list[str], Field(min_length=1)] | Literal["all"] | None = None
@@ -194,6 +196,7 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
         return Location(
             cache=self.cache,
             path=self.path,
+            rows=self.rows,
             hf_name=self.hf_name,
             hf_kwargs=self.hf_kwargs,
             safe_load=self.safe_load,
@@ -238,10 +241,15 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
 
     @model_validator(mode="after")
     def _one_way_to_read(self) -> "DatasetConfig":
-        locations = self.given("path", "hf_name", "streams", "sources", "examples") + self.given("remote", "local")[:1]
+        locations = self.given("path", "hf_name", "streams", "sources", "rows", "examples")
+        locations += self.given("remote", "local")[:1]
         if len(locations) != 1:
             fault = f"`{'` and `'.join(locations)}` exclude each other" if locations else "no data is named"
-            raise ValueError(f"{fault}. Give one of `path`, `hf_name`, `remote` or `local`, `streams` and `sources`.")
+            raise ValueError(
+                f"{fault}. Give one of `path`, `hf_name`, `remote` or `local`, `streams`, `sources` and `rows`."
+            )
+        if self.given("rows") and (self.lazy or self.split):
+            raise ValueError("`rows` are read whole, as they are. Remove `lazy` and `split`.")
         if self.holdout_by and not (self.holdout or self.sources):
             raise ValueError("`holdout_by` needs `holdout`.")
         if self.hf_kwargs and not (self.hf_name or self.sources):
@@ -309,6 +317,23 @@ class PreferenceConfig(FinetuningConfig):
     def _has_no_single_response(self) -> "PreferenceConfig":
         if self.response_template:
             raise ValueError("a pair has no `response_template`. Use `chosen_template` and `rejected_template`.")
+        return self
+
+
+class GroupsConfig(FinetuningConfig):
+    """These are the `dataset` keys of `padless_groups`, whose rows have a prompt and a list of completions."""
+
+    keeps_groups_whole: ClassVar[bool] = True
+
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    target_prompts: Literal["none"] = "none"
+    target_responses: Literal["last", "all"] = "all"
+    decoder_only_format: Literal[True] = True
+
+    @model_validator(mode="after")
+    def _has_no_single_response(self) -> "GroupsConfig":
+        if self.response_template:
+            raise ValueError("a group has no `response_template`. Make its `completions` with `preprocessing_fn`.")
         return self
 
 

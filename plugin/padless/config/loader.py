@@ -7,7 +7,15 @@ from typing import Literal
 
 from pydantic import Field
 
-from padless.config.dataset import DatasetConfig, FinetuningConfig, OrderKeys, PreferenceConfig, StageKeys, TextConfig
+from padless.config.dataset import (
+    DatasetConfig,
+    FinetuningConfig,
+    GroupsConfig,
+    OrderKeys,
+    PreferenceConfig,
+    StageKeys,
+    TextConfig,
+)
 from padless.config.keys import Keys, as_dict
 from padless.config.options import CollatorOptions
 from padless.config.stock import translate_stock_keys
@@ -16,6 +24,7 @@ from padless.util.errors import PadlessError, suggest, warn_once
 
 KINDS: dict[str, type[DatasetConfig]] = {
     "finetuning": FinetuningConfig,
+    "groups": GroupsConfig,
     "preference": PreferenceConfig,
     "text": TextConfig,
 }
@@ -156,7 +165,7 @@ def _check_keys_together(config: LoaderConfig, where: str) -> None:
     if dataset.given("shuffle_seed") and not uses_seed:
         warn_once("`shuffle_seed` has no effect without `shuffle: true`.")
     if dataset.keeps_groups_whole and keys.collator != "padding_free":
-        raise PadlessError(f"In `{where}`: pairs are trained on flat rows only. Remove `collator`.")
+        raise PadlessError(f"In `{where}`: pairs and groups are trained on flat rows only. Remove `collator`.")
     if config.is_padded and dataset.packing:
         raise PadlessError(
             f"In `{where}`: `collator: padded` cannot serve `packing: true`, since packed examples would attend to "

@@ -25,6 +25,7 @@ class Location:
 
     cache: Path
     path: str | Path | list[str | Path] | None = None
+    rows: object = field(default=None, repr=False)
     hf_name: str | None = None
     hf_kwargs: YamlMapping = field(default_factory=dict)
     safe_load: bool = False

@@ -10,6 +10,7 @@ from padless.config.loader import LoaderConfig
 from padless.data.concat import ConcatDataset
 from padless.data.examples.holdout import fields_hashed
 from padless.data.examples.preprocessing import Preprocessing
+from padless.data.sources import memory
 from padless.data.sources.rows import Input
 from padless.data.sources.slices import Sliced
 from padless.util.errors import PadlessError
@@ -45,12 +46,17 @@ def check_holdout(training: Sequence[ReadFiles], evaluation: Sequence[ReadFiles]
 
 def common_files(first: Sequence[Input], second: Sequence[Input]) -> Iterator[str]:
     """Yield the names of the files of which both read some of the same rows."""
-    rows_by_path = {os.path.realpath(file.name): _rows_read(file) for file in first}
+    rows_by_path = {_place_of(file): _rows_read(file) for file in first}
     for file in second:
-        if other_rows := rows_by_path.get(os.path.realpath(file.name)):
+        if other_rows := rows_by_path.get(_place_of(file)):
             rows = _rows_read(file)
             if max(rows[0], other_rows[0]) <= min(rows[1], other_rows[1]):
                 yield file.name
+
+
+def _place_of(file: Input) -> object:
+    """Rows in memory all have one name, so their content tells them apart."""
+    return file.identity if file.name == memory.NAME and not file.paths else os.path.realpath(file.name)
 
 
 def _rows_read(file: Input) -> tuple[float, float]:

@@ -20,7 +20,7 @@ class PreparedDataset(Dataset):
 
     def read(self, indices: np.ndarray) -> Reading:
         records, per_index = self._lengths.at(indices)
-        return Reading(self._store.sequences_of(records), records, per_index)
+        return Reading(self._store.with_columns(self._store.sequences_of(records), indices), records, per_index)
 
     def locate(self, file: int, first_row: int, last_row: int) -> range:
         return self._store.numbers_of(file, first_row, last_row)

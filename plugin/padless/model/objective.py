@@ -168,7 +168,8 @@ def whole_groups_error() -> PadlessError:
     """Return the error for a model that is trained by cross-entropy, and is given a loader of whole groups."""
     return PadlessError(
         "Pairs need a model for pairs. Set the model's `name` to `padless_dpo` or `padless_reward`. In Python, use "
-        "`padless.DPO` or `RewardModel` with Composer, and `padless.FlatDPO` or `FlatReward` with `Steps`."
+        "`padless.DPO` or `RewardModel` with Composer, and `padless.FlatDPO` or `FlatReward` with `Steps`. "
+        "Groups need a loss of your own: give the model an `objective`."
     )
 
 

@@ -1,5 +1,6 @@
 """What the flat model tells an objective about one microbatch."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal
 
@@ -8,10 +9,12 @@ from torch import Tensor
 
 from padless.batching.layout import HostCopy
 from padless.batching.metadata import BatchMetadata
+from padless.model.columns import Columns
 from padless.model.device import at_least_fp32, to_device
 from padless.model.heads import HeadOutput
 from padless.model.inputs import Targets
 from padless.util.errors import PadlessError
+from padless.util.json_value import JsonValue
 
 # What a pass computes with a gradient: the targets' summed cross-entropy, each target's log-probability, that
 # and its distribution's entropy, or a classifier's output for each sequence.
@@ -36,6 +39,8 @@ class Scores:
         sequence_logprobs: For each sequence, the sum of its `logprobs`, without weights and with a gradient.
         group: For each sequence, the index of its group in the microbatch.
         score: A classifier's output for each sequence, with a gradient. It takes the place of log-probabilities.
+        columns: For each field that the dataset's `columns` names, its value for each sequence. Numbers are a tensor.
+        token_columns: The same for fields with a number for each token of each completion, by target.
         step_targets: The targets of the whole step, over all ranks. Like the next two, it is at least 1.
         step_sequences: The sequences of the whole step.
         step_groups: The groups of the whole step.
@@ -96,6 +101,18 @@ class Scores:
     @cached_property
     def score(self) -> Tensor:
         return self._computed(self.head_output.logits, "score", "score").flatten().float()[: self._sequence_count]
+
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns([values for values, _ in self._sequence_columns], self.device)
+
+    @cached_property
+    def token_columns(self) -> Columns:
+        return Columns([values for _, values in self._sequence_columns], self.device, len(self.sequence))
+
+    @property
+    def _sequence_columns(self) -> list[tuple[Mapping[str, JsonValue], Mapping[str, JsonValue]]]:
+        return self.metadata.columns or [({}, {})] * self._sequence_count
 
     @property
     def zero_with_gradient(self) -> Tensor:

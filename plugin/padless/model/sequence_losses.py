@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,3 +26,12 @@ def sequence_losses(outputs: object, batch: Mapping[str, Tensor], *, shifts_labe
         for row_logits, row_labels in zip(logits, labels, strict=True)
     ]
     return torch.stack(losses)
+
+
+def group_losses(outputs: Mapping[str, Tensor], metadata: BatchMetadata) -> Tensor | None:
+    """Return each pair's loss. An objective of the user's has none for a group, so that is its mean cross-entropy."""
+    if "pair_losses" in outputs or "sequence_losses" not in outputs:
+        return outputs.get("pair_losses")
+    sums, groups = outputs["sequence_losses"][: len(metadata.lengths)], metadata.groups
+    targets = to_device(np.bincount(groups, metadata.targets).astype(np.float32), sums.device)
+    return torch.zeros_like(targets).index_add(0, to_device(groups, sums.device), sums.float()) / targets

@@ -25,7 +25,7 @@ from padless.util.secrets import name_without_secrets
 
 Manifest = dict[str, Any]
 _MOST_GUESSES = 200_000
-_OF_THE_PRESENT_RUN = {*OrderKeys.model_fields, "max_seq_len", "cache_dir", "examples"}
+_OF_THE_PRESENT_RUN = {*OrderKeys.model_fields, "max_seq_len", "cache_dir", "rows", "examples"}
 
 
 @dataclass(frozen=True, eq=False)

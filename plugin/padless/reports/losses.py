@@ -68,7 +68,7 @@ def with_text(run: Run, entries: Sequence[Report]) -> list[Report]:
             by_origin[shown["row"], shown["start"], shown["trained"]].append(shown)  # For a file that has moved.
         return by_origin
 
-    sequences_per_loss = len(run.config.dataset.sequence_names) or 1
+    sequences_per_loss = None if run.dataset.keeps_groups_whole else 1
     for entry in sorted(entries, key=lambda entry: entry["step"]):
         by_origin = sequences_by_origin(entry["step"])
         sequences = by_origin[entry["source"], entry["file"], entry["row"], entry["start"]][entry["branch"] :]

@@ -162,3 +162,13 @@ class CheckedArray:
 
     def _damage_error(self, cause: object) -> PadlessError:
         return PadlessError(f"{self._path} or {sums_of(self._path).name} is damaged: {cause}. {self._remedy}")
+
+
+class ArrayInMemory(CheckedArray):
+    """An array that has never been on disk, and so needs no check."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.unchecked = values
+
+    def check(self, starts: Indices, lengths: Indices) -> None:
+        pass

@@ -4,6 +4,8 @@ import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 Target = tuple[int, int, float]  # The start and end of some trained tokens, and their weight.
 
 
@@ -22,6 +24,13 @@ class Branch(NamedTuple):
     @property
     def is_trained(self) -> bool:
         return any(end > max(start, 1) for start, end, _ in self.targets)  # Nothing predicts the first token.
+
+    def trained(self) -> np.ndarray:
+        """Returns a flag for each token of the whole sequence, which is true where it is trained."""
+        flags = np.zeros(self.end, bool)
+        for start, end, _ in self.targets:
+            flags[max(start, 1) : end] = True
+        return flags
 
     def cut(self, limit: int) -> "Branch":
         """Returns the branch for the first `limit` tokens of its sequence."""

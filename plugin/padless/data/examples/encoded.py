@@ -5,13 +5,15 @@ A row of a file becomes an example, which is a group of one or more sequences. A
 
 import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 import numpy.typing as npt
 import xxhash
+
+from padless.data.examples.columns import SequenceColumns, from_bytes
 
 # One record for each example. Stores hold these bytes: see `STORE_VERSION`.
 RECORD = np.dtype(
@@ -36,6 +38,7 @@ class Example(NamedTuple):
     # For each sequence after the first: where it begins in `tokens`, and how many tokens it takes from the one before.
     forks: tuple[tuple[int, int], ...] = ()
     margin: float = 0.0  # By how much its first sequence should score above the others.
+    columns: tuple[SequenceColumns, ...] = ()  # Those of each sequence, if `columns` names any.
 
     def trained(self) -> np.ndarray:
         """Returns a flag for each token, which is true where it is trained."""
@@ -142,6 +145,7 @@ class Encoded:
     forks: np.ndarray = field(default_factory=lambda: np.empty(0, FORK))
     weights: np.ndarray = field(default_factory=lambda: np.empty(0, WEIGHT))
     margins: np.ndarray = field(default_factory=lambda: np.empty(0, MARGIN))
+    columns: list[bytes] = field(default_factory=list)  # Those of each example, if `columns` names any.
 
     def move(self, offset: int) -> None:
         """Shifts all offsets, for when these tokens come to follow `offset` others."""
@@ -151,7 +155,13 @@ class Encoded:
     def sequences(self) -> list[Example]:
         """Returns every example. The tokens must be held here, not in the input."""
         assert self.tokens is not None
-        return Tokens(self.tokens, self.mask, self.forks, self.weights, self.margins).sequences(self.records)
+        examples = Tokens(self.tokens, self.mask, self.forks, self.weights, self.margins).sequences(self.records)
+        return with_columns(examples, self.columns) if self.columns else examples
+
+
+def with_columns(examples: Sequence[Example], columns: Iterable[bytes]) -> list[Example]:
+    """Returns the examples, each with the columns that a store holds for it."""
+    return [example._replace(columns=from_bytes(own)) for example, own in zip(examples, columns, strict=True)]
 
 
 def make_records(row_log: RowLog, *, length: np.ndarray, **columns: npt.ArrayLike) -> np.ndarray:
@@ -184,4 +194,5 @@ def join(parts: Sequence[Encoded]) -> Encoded:
         forks=np.concatenate([np.empty(0, FORK), *(part.forks for part in parts)]),
         weights=np.concatenate([np.empty(0, WEIGHT), *(part.weights for part in parts)]),
         margins=np.concatenate([np.empty(0, MARGIN), *(part.margins for part in parts)]),
+        columns=[columns for part in parts for columns in part.columns],
     )

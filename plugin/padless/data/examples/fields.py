@@ -56,7 +56,7 @@ class FieldRules:
         in_templates = []
         for key in _TEMPLATE_KEYS:
             in_templates += Template(getattr(config, key, None) or "", key).fields
-        self._named = _top_names(paths + in_templates)
+        self._named = _top_names(paths + in_templates + config.columns)
         ignored = [spelling for name in config.ignore_fields for spelling in _SPELLINGS.get(name, (name,))]
         self._ignored = {_plain(name) for name in ignored} - _top_names(in_templates)
 

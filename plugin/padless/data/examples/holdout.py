@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from padless.config.dataset import DatasetConfig, TextConfig
+from padless.config.dataset import DatasetConfig, GroupsConfig, TextConfig
 from padless.data.sources.rows import Fields
 from padless.util.errors import BadRow
 from padless.util.templates import Template, field_of
@@ -31,7 +31,7 @@ def fields_hashed(config: DatasetConfig) -> list[str]:
     """Return the names of the fields that make an example, after any preprocessing."""
     if isinstance(config, TextConfig):
         return [config.text_field, "tokens", "input_ids"]
-    names: set[str] = set()
+    names = {"completions"} if isinstance(config, GroupsConfig) else set()
     for key, usual_names in _FIELDS_OF_PART.items():
         template = getattr(config, key, None)
         names.update(Template(template, key).fields if template else usual_names)

@@ -28,6 +28,7 @@ from padless.data.examples.schemas import (
     SchemaReader,
     chat_field_of,
     describe_fields,
+    is_token_ids,
 )
 from padless.data.examples.special_tokens import SpecialTokens
 from padless.data.examples.tokenizer import Tokenizer, check_text
@@ -67,7 +68,7 @@ class PairReader:
         chosen = _read_answer(kept, names[0], self._templates[0])
         rejected = _read_answer(kept, names[1], self._templates[1])
         prompt = None
-        if _is_tokens(chosen) or _is_tokens(rejected):
+        if is_token_ids(chosen) or is_token_ids(rejected):
             answers = self._from_tokens(kept, names)
         else:
             prompt = self._read_prompt(kept)
@@ -158,16 +159,10 @@ def _read_answer(fields: Fields, name: str, template: Template | None) -> Json:
     if template:
         return check_text(template.fill(fields))
     value = fields.get(name)
-    if _is_tokens(value):
+    if is_token_ids(value):
         return value
     messages = messages_in(value, name)
     return check_text(text_of(fields, name)) if messages is None else messages
-
-
-def _is_tokens(answer: object) -> bool:
-    if isinstance(answer, list):
-        return bool(answer) and type(answer[0]) is int
-    return isinstance(answer, bytes | np.ndarray)
 
 
 def _trained_from(start: int, tokens: list[int]) -> LabelledTokens:

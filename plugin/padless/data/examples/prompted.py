@@ -1,4 +1,4 @@
-"""What fine-tuning and preference rows share on their way to examples: weights, `max_seq_len`, and the counts."""
+"""What rows with a prompt share on their way to examples: weights, `max_seq_len`, and the counts."""
 
 import bisect
 import copy
@@ -14,6 +14,7 @@ import numpy as np
 from padless.config.dataset import FinetuningConfig
 from padless.data.examples.branches import Branches, longest_sequence, size_of
 from padless.data.examples.chats.reading import read_weight
+from padless.data.examples.columns import SequenceColumns, as_bytes, for_targets, read_columns, share_out
 from padless.data.examples.encoded import FORK, MARGIN, WEIGHT, Encoded, RowLog, make_records
 from padless.data.examples.encoder import Encoder
 from padless.data.examples.fields import FieldRules, WatchedPreprocessing
@@ -54,6 +55,7 @@ class _KeptRow(NamedTuple):
     tree: Branches
     weight: float
     margin: float
+    columns: bytes | None
 
 
 def shorten_field(fields: Fields, name: str, fits: Callable[[Fields], bool]) -> Fields:
@@ -112,12 +114,14 @@ class PromptedEncoder(Encoder, Generic[ContentT]):
         for (row, fields, draft), whole in zip(good_rows, whole_trees, strict=True):
             try:
                 fitted = Fitted([], draft.why_dropped) if draft.why_dropped else self._fit(whole, fields, name, row)
+                is_kept = any(branch.is_trained for branch in fitted.tree)
+                columns = self._columns_of(fields, whole, fitted.tree) if is_kept and self.config.columns else None
             except BadRow as fault:
                 self.refuse(fault, row, file, name, row_log)
                 continue
             tokens_read = size_of(whole)
             row_log.counts["read"] += tokens_read
-            if not any(branch.is_trained for branch in fitted.tree):
+            if not is_kept:
                 row_log.counts.update(+Counter(rows_with_weight=draft.counts["rows_with_weight"]))
                 row_log.note(file, row, "dropped", tokens_read, fitted.reason or _NOTHING_TO_TRAIN)
                 continue
@@ -125,8 +129,29 @@ class PromptedEncoder(Encoder, Generic[ContentT]):
             if tokens_lost > 0:
                 row_log.note(file, row, "truncated", tokens_lost, fitted.reason)
             row_log.counts.update(+draft.counts)  # The plus leaves out counts of 0.
-            kept.append(_KeptRow(row, fitted.tree, draft.weight, draft.margin))
+            kept.append(_KeptRow(row, fitted.tree, draft.weight, draft.margin, columns))
         return _as_arrays(kept, self.tokenizer, file, row_log)
+
+    def _columns_of(self, fields: Fields, whole: Branches, fitted: Branches) -> bytes:
+        """Returns the columns of a row's sequences, for the targets that are left of them."""
+        values = read_columns(fields, self.config.columns)
+        counts = [int(branch.trained().sum()) for branch in fitted]
+        if not any(isinstance(value, list) for value in values.values()):
+            return as_bytes([SequenceColumns(values, {})] * len(fitted))
+        columns = share_out(values, [branch.trained() for branch in whole])
+        # Otherwise a cut takes only the last targets of a sequence.
+        may_lose_others = self.config.truncate_field or self.config.overlong == "drop_oldest_turns"
+        lengths = [
+            (len(numbers), count)
+            for own, count in zip(columns, counts, strict=False)
+            for numbers in own.token_values.values()
+        ]
+        if len(fitted) != len(whole) or any(had < left or (had > left and may_lose_others) for had, left in lengths):
+            raise BadRow(
+                "The row is shortened to fit `max_seq_len`, so its lists in `columns` no longer line up. Raise that, "
+                "or set `overlong: drop`."
+            )
+        return as_bytes([for_targets(own, 0, count) for own, count in zip(columns, counts, strict=True)])
 
     def is_read_as_before(self, fields: Fields, rules_version: int) -> bool:
         # A chat's tokens also depend on how it is written and tokenised, so a store of chats is always made again.
@@ -204,7 +229,7 @@ def _as_arrays(kept: list[_KeptRow], tokenizer: Tokenizer, file: int, row_log: R
     forks = []
     weighted_runs = []
     offset = 0
-    for _, tree, row_weight, _ in kept:
+    for _, tree, row_weight, *_ in kept:
         for index, branch in enumerate(tree):
             if index > 0:
                 forks.append((offset, branch.common))
@@ -240,4 +265,5 @@ def _as_arrays(kept: list[_KeptRow], tokenizer: Tokenizer, file: int, row_log: R
         np.array(forks, FORK),
         np.array(weighted_runs, WEIGHT),
         np.array(margins, MARGIN),
+        [row.columns for row in kept if row.columns is not None],
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from padless.config.dataset import FinetuningConfig, PreferenceConfig
+from padless.config.dataset import FinetuningConfig
 from padless.data.examples.chats.reading import (
     CHAT_FIELDS,
     SYSTEM_FIELDS,
@@ -153,9 +153,8 @@ class SchemaReader:
         in_answer = 1
         if len(replies) > 1 and (len(answer) > 1 or role_of(answer[0]) != "assistant"):
             in_answer = len(reply_indices(self.read_chat(answer, {}, name).turns))  # Several items may make one reply.
-        is_pair = isinstance(self._config, PreferenceConfig)
         for index in replies[:-in_answer]:
-            if chat.turns[index].is_marked and not is_pair:
+            if chat.turns[index].is_marked and not self._config.keeps_groups_whole:
                 note_correction("a reply that is marked in the `prompt` is trained")
             else:
                 chat.turns[index].weight = 0
@@ -278,6 +277,13 @@ def chat_field_of(fields: Fields) -> str | None:
         if fields.get(name) not in (None, ""):
             return name
     return None
+
+
+def is_token_ids(value: object) -> bool:
+    """Whether a prompt or an answer is given as token ids."""
+    if isinstance(value, list):
+        return bool(value) and type(value[0]) is int
+    return isinstance(value, bytes | np.ndarray)
 
 
 def has_mask(fields: Fields) -> bool:

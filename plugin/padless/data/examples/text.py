@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from padless.config.dataset import TextConfig
+from padless.data.examples.columns import as_bytes, for_targets, read_columns, share_out
 from padless.data.examples.encoded import Encoded, RowLog, make_records
 from padless.data.examples.encoder import Encoder
 from padless.data.examples.special_tokens import SpecialTokens
@@ -13,7 +14,7 @@ from padless.data.examples.tokenizer import Tokenizer, check_text
 from padless.data.sources.rows import Block, Fields, Input, Row
 from padless.data.sources.token_arrays import Boundary, DocumentBounds, TokenArray
 from padless.util.corrections import note_correction
-from padless.util.errors import PadlessError
+from padless.util.errors import BadRow, PadlessError
 from padless.util.ranges import bounds_of, expand
 from padless.util.templates import text_of
 
@@ -62,7 +63,7 @@ class TextEncoder(Encoder):
     def blocks(self, source: Input) -> Iterator[Block]:
         if not isinstance(source, TokenArray):
             return source.blocks()
-        if keys := self.config.given("holdout", "preprocessing_fn"):
+        if keys := self.config.given("holdout", "preprocessing_fn", "columns"):
             raise PadlessError(f"`{keys[0]}` cannot apply to {source.name}, whose tokens are read in place. Remove it.")
         return source.document_blocks(self._boundary, self.tokenizer.size)
 
@@ -95,23 +96,34 @@ class TextEncoder(Encoder):
         tokenised = iter(self.tokenizer.encode([content for _, _, content in good_rows if isinstance(content, str)]))
         token_lists: list[list[int]] = []
         documents = []  # The row of each, its start in the row's tokens, and its length.
-        for row, _, content in good_rows:
+        columns_by_row = {}
+        for row, fields, content in good_rows:
             if len(content) == 0:
                 row_log.note(file, row, "dropped", 0, "it is empty")
-            elif isinstance(content, str):
+                continue
+            if isinstance(content, str):
                 ids = self.tokenizer.without_second_bos(next(tokenised))
                 if self._eos is not None and ids[-1:] != [self._eos]:
                     ids.append(self._eos)
-                token_lists.append(ids)
-                documents.append((row, 0, len(ids)))
+                edges = [0, len(ids)]
             else:  # A row of tokens may hold several documents.
-                token_lists.append(content.tolist())
-                edges = np.union1d([0, len(content)], self._boundary.cuts(content)).tolist()
-                documents += [(row, start, end - start) for start, end in itertools.pairwise(edges)]
+                ids, edges = content.tolist(), np.union1d([0, len(content)], self._boundary.cuts(content)).tolist()
+            if self.config.columns:
+                try:
+                    (columns_by_row[row],) = share_out(
+                        read_columns(fields, self.config.columns), [np.arange(len(ids)) > 0]
+                    )
+                except BadRow as fault:
+                    self.refuse(fault, row, file, name, row_log)
+                    continue
+            token_lists.append(ids)
+            documents += [(row, start, end - start) for start, end in itertools.pairwise(edges)]
         row_numbers, starts, lengths = np.array(documents, np.int64).reshape(-1, 3).T
         tokens = np.fromiter(itertools.chain.from_iterable(token_lists), self.tokenizer.dtype, lengths.sum())
         records = self._make_records(bounds_of(lengths), row_numbers, starts, file, name, row_log)
-        return Encoded(records, tokens, None, row_log)
+        pieces = records[["row", "start", "trained"]].tolist() if columns_by_row else []
+        columns = [as_bytes([for_targets(columns_by_row[row], start, count)]) for row, start, count in pieces]
+        return Encoded(records, tokens, None, row_log, columns=columns)
 
     def _read_content(self, fields: Fields) -> str | np.ndarray:
         """Returns a row's text, or its tokens. As in Foundry, text comes first."""

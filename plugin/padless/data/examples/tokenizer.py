@@ -245,6 +245,23 @@ class Tokenizer:
         return ids
 
 
+_latest: tuple[object, Tokenizer] | None = None
+
+
+def reused_tokenizer(original: "PreTrainedTokenizerBase") -> Tokenizer:
+    """Returns the wrapper of the last call if that was for this tokenizer as it is now. A new one copies it, slowly."""
+    global _latest
+    backend = original.backend_tokenizer if original.is_fast else None
+    steps = [getattr(backend, name, None) for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder")]
+    state = (
+        [None if step is None else step.__getstate__() for step in steps],
+        repr([original.added_tokens_decoder, original.special_tokens_map, original.split_special_tokens]),
+    )
+    if backend is None or _latest is None or _latest[0] != state or _latest[1].original is not original:
+        _latest = state, Tokenizer(original)
+    return _latest[1]
+
+
 def _encode_long_texts(
     backend: "tokenizers.Tokenizer", texts: list[str], *, special: bool
 ) -> dict[int, tuple[list[int], Offsets]]:

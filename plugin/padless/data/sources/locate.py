@@ -1,4 +1,4 @@
-"""Finds the inputs that `path` or `hf_name` names."""
+"""Finds the inputs that `path`, `hf_name` or `rows` names."""
 
 import contextlib
 import dataclasses
@@ -25,6 +25,7 @@ from padless.data.sources.folders import (
     files_without_split,
 )
 from padless.data.sources.mds import MdsFolder, is_mds_folder
+from padless.data.sources.memory import input_in_memory
 from padless.data.sources.rows import Input
 from padless.data.sources.slices import parse_split, take_slice
 from padless.data.sources.token_arrays import TokenArray
@@ -45,6 +46,8 @@ _LONGEST_FILE_NAME = 255  # In bytes, on Linux.
 
 def locate(location: Location) -> list[Input]:
     """Return the inputs that a location names, in the order of their rows. Remote files are downloaded."""
+    if location.rows is not None:
+        return [input_in_memory(location.rows)]
     if location.hf_name and not is_address(location.hf_name):
         inputs = _from_hf_name(location.hf_name, location)
     else:

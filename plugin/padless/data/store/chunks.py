@@ -120,15 +120,7 @@ class Job:
 
     def _encode_batches(self, chunk: Chunk) -> Iterator[Encoded]:
         for file, block in chunk.blocks:
-            rows = iter(block.rows())
-            while True:
-                with recording_corrections() as causes:  # A reader notes its own as it parses the rows.
-                    batch = list(itertools.islice(rows, _ROWS_AT_ONCE))
-                if not batch:
-                    break
-                encoded = self.encoder.encode_and_trace(batch, file, self.inputs[file].name)
-                encoded.row_log.counts.update(f"corrected:{cause}" for cause in causes)
-                yield encoded
+            yield from encode_block(self.encoder, block, file, self.inputs[file].name)
 
     def _write(self, number: int, encoded: Encoded) -> None:
         row_log = json.dumps([encoded.row_log.counts, encoded.row_log.notes]).encode()
@@ -140,6 +132,7 @@ class Job:
                 "forks": encoded.forks,
                 "weights": encoded.weights,
                 "margins": encoded.margins,
+                "columns": np.frombuffer(b"\n".join(encoded.columns), np.uint8),  # JSON has no line break of its own.
             }
             arrays.update({name: array for name, array in optional.items() if array is not None})
         with atomic_write(self.chunk_file(number)) as output:
@@ -162,7 +155,23 @@ class Job:
             counts, notes = json.loads(arrays["account"].tobytes())
             tables = {name: arrays[name] for name in ("forks", "weights", "margins") if name in arrays}
             row_log = RowLog(Counter(counts), notes)
-            return Encoded(arrays["records"], arrays.get("tokens"), arrays.get("mask"), row_log, **tables)
+            columns = arrays["columns"].tobytes().splitlines() if "columns" in arrays else []
+            return Encoded(
+                arrays["records"], arrays.get("tokens"), arrays.get("mask"), row_log, **tables, columns=columns
+            )
+
+
+def encode_block(encoder: Encoder, block: Block, file: int, name: str) -> Iterator[Encoded]:
+    """Tokenise a block of the input with this index and name, a batch of rows at a time."""
+    rows = iter(block.rows())
+    while True:
+        with recording_corrections() as causes:  # A reader notes its own as it parses the rows.
+            batch = list(itertools.islice(rows, _ROWS_AT_ONCE))
+        if not batch:
+            return
+        encoded = encoder.encode_and_trace(batch, file, name)
+        encoded.row_log.counts.update(f"corrected:{cause}" for cause in causes)
+        yield encoded
 
 
 def encode_all(job: Job) -> int:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypedDict
 
@@ -12,10 +13,13 @@ import numpy as np
 import xxhash
 
 from padless.data.examples.encoded import RECORD, Encoded
+from padless.data.sources.rows import Input
 from padless.data.store.chunks import Job
 from padless.data.store.lengths import count_lengths, write_by_length
 from padless.data.store.reader import (
     BY_LENGTH,
+    COLUMN_ENDS,
+    COLUMNS,
     FORKS,
     MANIFEST,
     MARGINS,
@@ -33,7 +37,7 @@ from padless.util.errors import PadlessError
 from padless.util.json_value import JsonValue
 from padless.util.permissions import Readers, restrict
 
-_APPENDED = (RECORDS, TOKENS, MASK, NOTES, FORKS, WEIGHTS, MARGINS)
+APPENDED = (RECORDS, TOKENS, MASK, NOTES, FORKS, WEIGHTS, MARGINS, COLUMNS, COLUMN_ENDS)
 _BYTES_BETWEEN_SAVES = 1 << 28
 _LENGTHS_AT_ONCE = 1 << 20
 
@@ -52,20 +56,22 @@ def merge(job: Job, outside_digest: str | None, readers: Readers) -> None:
     draft.mkdir(exist_ok=True)
     counts = _append_chunks(job, draft, _read_json(job, job.count_file))
     if not counts["trained"]:
-        raise _nothing_to_train(job, draft, counts)
+        with (draft / NOTES).open("rb") as notes:
+            raise nothing_to_train(job.inputs, notes.readline(), counts)
     lengths = map_array(draft / RECORDS, RECORD)["length"]
     histogram = count_lengths(lengths)
     with (draft / BY_LENGTH).open("wb") as output:
         write_by_length(lengths, histogram, output)
         _sync(output)
-    files = (*_APPENDED, BY_LENGTH)
+    files = (*APPENDED, BY_LENGTH)
+    sizes = {name: (draft / name).stat().st_size for name in files}
     manifest = Manifest(
         version=STORE_VERSION,
         dtype=job.encoder.tokenizer.dtype,
-        digest=_digest_content(draft, lengths, outside_digest),
+        digest=digest_content(lengths, outside_digest, sizes, lambda name: digest_file(draft / name)),
         ledger=counts,
         histogram=histogram.tolist(),
-        bytes={name: (draft / name).stat().st_size for name in files},
+        bytes=sizes,
         made_from=[source.name for source in job.inputs[:10]],
     )
     for name in files:
@@ -82,13 +88,13 @@ def _append_chunks(job: Job, draft: Path, chunk_count: int) -> Counter[str]:
     Chunks are deleted once their copy is safe, so that the disk never holds the store twice.
     """
     progress_file = job.work_folder / "merged.json"
-    progress = _Progress(chunks=0, ledger={}, bytes=dict.fromkeys(_APPENDED, 0))
+    progress = _Progress(chunks=0, ledger={}, bytes=dict.fromkeys(APPENDED, 0))
     if progress_file.exists():
         progress = _read_json(job, progress_file)
     counts = Counter(progress["ledger"])
     token_bytes = np.dtype(job.encoder.tokenizer.dtype).itemsize
     with contextlib.ExitStack() as stack:
-        files: dict[str, BinaryIO] = {name: stack.enter_context((draft / name).open("ab")) for name in _APPENDED}
+        files: dict[str, BinaryIO] = {name: stack.enter_context((draft / name).open("ab")) for name in APPENDED}
         for name, file in files.items():
             saved_size = progress["bytes"].get(name, 0)
             if file.tell() < saved_size:  # Truncating would fill it up with zeros.
@@ -97,7 +103,7 @@ def _append_chunks(job: Job, draft: Path, chunk_count: int) -> Counter[str]:
             file.seek(saved_size)
         for number in range(progress["chunks"], chunk_count):
             chunk = job.read(number)
-            _append_chunk(chunk, files, token_bytes)
+            append_chunk(chunk, files, token_bytes)
             counts.update(chunk.row_log.counts)
 
             sizes = {name: file.tell() for name, file in files.items()}
@@ -116,7 +122,8 @@ def _append_chunks(job: Job, draft: Path, chunk_count: int) -> Counter[str]:
     return counts
 
 
-def _append_chunk(chunk: Encoded, files: dict[str, BinaryIO], token_bytes: int) -> None:
+def append_chunk(chunk: Encoded, files: Mapping[str, BinaryIO], token_bytes: int) -> None:
+    """Write a chunk at the ends of a store's files."""
     if chunk.tokens is not None:
         chunk.move(files[TOKENS].tell() // token_bytes)
     arrays = {
@@ -126,7 +133,9 @@ def _append_chunk(chunk: Encoded, files: dict[str, BinaryIO], token_bytes: int) 
         FORKS: chunk.forks,
         WEIGHTS: chunk.weights,
         MARGINS: chunk.margins,
+        COLUMN_ENDS: files[COLUMNS].tell() + np.cumsum([len(columns) for columns in chunk.columns], dtype="<i8"),
     }
+    files[COLUMNS].writelines(chunk.columns)
     for name, array in arrays.items():
         if array is not None:
             files[name].write(array.data)
@@ -146,13 +155,14 @@ def _read_json(job: Job, path: Path) -> JsonValue:
         raise job.abandon(path) from error
 
 
-def _digest_content(draft: Path, lengths: np.ndarray, outside_digest: str | None) -> str:
+def digest_content(
+    lengths: np.ndarray, outside_digest: str | None, sizes: Mapping[str, int], digest_of: Callable[[str], str]
+) -> str:
     """Return the digest of a store's sequences, by which a checkpoint knows its data."""
     names = [TOKENS, MASK]
     # Empty tables are left out, so that the same tokens have the digest that version 1 gave them.
-    names += [name for name in (FORKS, WEIGHTS, MARGINS) if (draft / name).stat().st_size]
-    file_digests = [digest_file(draft / name) for name in names]
-    return digest([_digest_lengths(lengths), outside_digest, *file_digests])
+    names += [name for name in (FORKS, WEIGHTS, MARGINS, COLUMNS) if sizes[name]]
+    return digest([_digest_lengths(lengths), outside_digest, *map(digest_of, names)])
 
 
 def _digest_lengths(lengths: np.ndarray) -> str:
@@ -162,16 +172,14 @@ def _digest_lengths(lengths: np.ndarray) -> str:
     return hasher.hexdigest()
 
 
-def _nothing_to_train(job: Job, draft: Path, counts: Counter[str]) -> PadlessError:
+def nothing_to_train(inputs: Sequence[Input], first_note: bytes, counts: Counter[str]) -> PadlessError:
     """Return the error for a store with no trained token, which tells what became of the first row."""
-    name = job.inputs[0].name
-    if len(job.inputs) > 1:
+    name = inputs[0].name
+    if len(inputs) > 1:
         name += " and the files with it"
-    with (draft / NOTES).open("rb") as notes:
-        first_line = notes.readline()
-    if not first_line:
+    if not first_note:
         return PadlessError(f"There are no rows to train on in {name}. Check the path, and that the file is not empty.")
-    note = json.loads(first_line)
+    note = json.loads(first_note)
     return PadlessError(
         f"None of the rows in {name} is left to train on, of {counts['rows']:,} in all. "
         f"Row {note['row']} was {note['fate']}: "

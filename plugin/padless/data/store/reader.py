@@ -11,17 +11,17 @@ from typing import TypedDict
 import numpy as np
 import numpy.typing as npt
 
-from padless.data.examples.encoded import FORK, MARGIN, RECORD, WEIGHT, Example, Tokens
+from padless.data.examples.encoded import FORK, MARGIN, RECORD, WEIGHT, Example, Tokens, with_columns
 from padless.data.sources.rows import Input
 from padless.data.sources.token_arrays import TokenArray
 from padless.data.store.lengths import LengthIndex
-from padless.util.checked import CheckedArray
+from padless.util.checked import ArrayInMemory, CheckedArray
 from padless.util.disk import check_unchanged, digest, stamp
 from padless.util.errors import PadlessError
 from padless.util.json_value import JsonValue
 
 # The layout is in docs/architecture.md. To change it, add a version and go on reading this one.
-STORE_VERSION = 3
+STORE_VERSION = 4
 
 MANIFEST = "manifest.json"
 RECORDS = "sequences.bin"
@@ -32,6 +32,8 @@ BY_LENGTH = "by_length.bin"
 FORKS = "forks.bin"  # From version 2.
 WEIGHTS = "weights.bin"  # From version 2.
 MARGINS = "margins.bin"  # From version 3.
+COLUMNS = "columns.bin"  # From version 4.
+COLUMN_ENDS = "column_ends.bin"  # From version 4.
 
 _CHECKED_AT_ONCE = 1 << 24  # Checking a file this small takes milliseconds, and then each read costs nothing.
 _MAX_OPEN_ARRAYS = 256  # Each memory map holds a file descriptor, and a corpus has thousands of files.
@@ -61,14 +63,19 @@ class Store:
         lengths: The index of the sequences' lengths.
     """
 
-    def __init__(self, folder: Path, inputs: Sequence[Input]) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Path | None, inputs: Sequence[Input], in_memory: tuple[Manifest, dict[str, bytes]] | None = None
+    ) -> None:
+        """Open the store in a folder or, without one, that whose manifest and files' contents are `in_memory`."""
+        self.folder = folder = folder or Path("(in memory)")
         self.inputs = inputs
-        manifest = _read_manifest(folder)
+        manifest, contents = in_memory or (_read_manifest(folder), {})
         self.counts = Counter(manifest["ledger"])
         self.digest = manifest["digest"]
 
         def open_array(name: str, dtype: npt.DTypeLike) -> CheckedArray:
+            if in_memory:
+                return ArrayInMemory(np.frombuffer(contents[name], dtype))
             array = CheckedArray(folder / name, dtype, _REBUILD, has_sums=manifest["version"] > 1)
             if array.unchecked.nbytes <= _CHECKED_AT_ONCE:
                 array.whole()
@@ -83,6 +90,8 @@ class Store:
         self._ids = open_array(TOKENS, manifest["dtype"])
         self._mask = open_array(MASK, bool) if manifest["bytes"][MASK] else None
         self._notes = open_array(NOTES, np.uint8)
+        has_columns = manifest["bytes"].get(COLUMNS)
+        self._columns = (open_array(COLUMNS, np.uint8), open_array(COLUMN_ENDS, "<i8")) if has_columns else None
         mask = None if self._mask is None else self._mask.unchecked
         tables = load_table(FORKS, FORK), load_table(WEIGHTS, WEIGHT), load_table(MARGINS, MARGIN)
         self._tokens = Tokens(self._ids.unchecked, mask, *tables)
@@ -136,6 +145,16 @@ class Store:
         if self._mask:
             self._mask.check(starts, lengths)
         return self._tokens.sequences(records)
+
+    def with_columns(self, examples: list[Example], numbers: np.ndarray) -> list[Example]:
+        """Return the examples at these indices with their columns, if the store has any."""
+        if self._columns is None or not examples:
+            return examples
+        content, all_ends = self._columns
+        ends, starts = all_ends[numbers], all_ends[np.maximum(numbers - 1, 0)] * (numbers > 0)
+        content.check(starts, ends - starts)
+        spans = zip(starts.tolist(), ends.tolist(), strict=True)
+        return with_columns(examples, (content.unchecked[start:end].tobytes() for start, end in spans))
 
     def numbers_of(self, file: int, first_row: int, last_row: int) -> range:
         """Return the indices of the sequences made from an input's rows `first_row` to `last_row`, both included."""

@@ -17,7 +17,7 @@ from padless.batching.ranks import count_data_ranks
 from padless.batching.state import LoaderState, Wording
 from padless.batching.timeline import Position
 from padless.config.arguments import DatasetKeys, LoaderArguments
-from padless.config.dataset import FinetuningConfig, PreferenceConfig, TextConfig
+from padless.config.dataset import FinetuningConfig, GroupsConfig, PreferenceConfig, TextConfig
 from padless.config.loader import LoaderConfig, parse_loader
 from padless.data.leaks import check_holdout
 from padless.integrations.composer import guards
@@ -30,7 +30,7 @@ from padless.util.errors import PadlessError, briefly
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-__all__ = ["build_finetuning_loader", "build_preference_loader", "build_text_loader"]
+__all__ = ["build_finetuning_loader", "build_groups_loader", "build_preference_loader", "build_text_loader"]
 
 HOW_TO_START_AFRESH = (
     "To start the data afresh, name the checkpoint in `load_path`, with a new `save_folder`, and set "
@@ -76,6 +76,23 @@ def build_preference_loader(
     return build_loader(parse_loader(PreferenceConfig, {"dataset": dataset, **keys}), tokenizer, device_batch_size)
 
 
+def build_groups_loader(
+    tokenizer: "PreTrainedTokenizerBase", device_batch_size: int, dataset: DatasetKeys, **keys: Unpack[LoaderArguments]
+) -> DataSpec:
+    """Build the loader `padless_groups`, for prompts with any number of completions. The model needs an `objective`.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        device_batch_size: The groups of a step on each rank, or their packs.
+        dataset: The keys that a YAML has under `dataset`, such as `path`, `columns` and `max_seq_len`.
+        **keys: The loader's own keys, such as `seed`, `num_workers` and `evaluation`.
+
+    Returns:
+        The `DataSpec` to give Composer's `Trainer`, whole.
+    """
+    return build_loader(parse_loader(GroupsConfig, {"dataset": dataset, **keys}), tokenizer, device_batch_size)
+
+
 def build_text_loader(
     tokenizer: "PreTrainedTokenizerBase", device_batch_size: int, dataset: DatasetKeys, **keys: Unpack[LoaderArguments]
 ) -> DataSpec:
@@ -94,7 +111,7 @@ def build_text_loader(
 
 
 def build_loader(config: LoaderConfig, tokenizer: "PreTrainedTokenizerBase", device_batch_size: int) -> DataSpec:
-    """Build any of the three loaders, for this rank. All ranks call this together."""
+    """Build any of the loaders, for this rank. All ranks call this together."""
     if not isinstance(device_batch_size, int) or device_batch_size < 1:
         raise PadlessError(
             f"The batch size of a device must be a whole number from 1, not {briefly(device_batch_size)}."

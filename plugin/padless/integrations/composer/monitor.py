@@ -27,7 +27,7 @@ from padless.integrations.composer.internals import unwrapped_model
 from padless.integrations.composer.kept_losses import KeptLosses
 from padless.integrations.composer.object_stores import Destination
 from padless.integrations.composer.outputs import OutputGuard
-from padless.model.sequence_losses import sequence_losses
+from padless.model.sequence_losses import group_losses, sequence_losses
 from padless.order.order import ORDER_VERSION
 from padless.reports import loss_files
 from padless.util.errors import PadlessError
@@ -140,7 +140,7 @@ class Monitor(Callback):
         if not (self._kept or len(self._source_names) > 1):
             return
         if metadata.keeps_groups_whole:
-            losses = outputs.get("pair_losses")
+            losses = group_losses(outputs, metadata)
         else:
             losses = sequence_losses(outputs, batch, shifts_labels=self._batches.config.collator.is_causal)
         if losses is not None:

@@ -28,7 +28,7 @@ def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
     has_own_objective = (config.get("model") or {}).get("objective") is not None
     for role, loader in loaders_of(config).items():
         where = key_of(role)
-        loads_pairs = loader.get("name") == "padless_preference"
+        loads_pairs = loader.get("name") in ("padless_preference", "padless_groups")
         if loads_pairs != (model in PAIR_MODELS) and _is_known(model) and not has_own_objective:
             remedy = whole_groups_error() if loads_pairs else not_pairs_error()
             raise PadlessError(f"`{where}` does not suit `{model}`. {remedy}")
