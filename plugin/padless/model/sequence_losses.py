@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from padless.batching.flat import is_flat
+from padless.batching.metadata import BatchMetadata
+from padless.model.device import to_device
 
 
 def sequence_losses(outputs: object, batch: Mapping[str, Tensor], *, shifts_labels: bool) -> Tensor | None:

@@ -118,11 +118,21 @@ def test_on_any_ranks_a_group_stays_whole_with_its_columns_and_its_origin(number
         ("finetuning", {"prompt": "5 6", "response": "7 8", "a": 2, "b": [1, 2, 3]}, [2], [1, 2, 3]),
         ("finetuning", {"prompt": "5 6", "response": "7 8 9 9 9", "a": [2], "b": [[1, 2, 3, 4, 5, 6]]}, [2], [1, 2, 3]),
         ("finetuning", {"input_ids": [5, 6, 7], "labels": [-100, -100, 7], "a": True, "b": [1, 2, 3]}, [True], [3]),
-        ("preference", {"prompt": "5", "chosen": "6", "rejected": "7 8", "a": [1, 2], "b": [[1, 2], [3, 4, 5]]}, [1, 2], [1, 2, 3, 4, 5]),
-        ("groups", {"prompt": [5, 6], "completions": [[7] * 5, [8]], "a": 1 << 40, "b": [[1, 2, 3, 4, 5], [6]]}, [1 << 40] * 2, [1, 2, 3, 6]),
+        (
+            "preference",
+            {"prompt": "5", "chosen": "6", "rejected": "7 8", "a": [1, 2], "b": [[1, 2], [3, 4, 5]]},
+            [1, 2],
+            [1, 2, 3, 4, 5],
+        ),
+        (
+            "groups",
+            {"prompt": [5, 6], "completions": [[7] * 5, [8]], "a": 1 << 40, "b": [[1, 2, 3, 4, 5], [6]]},
+            [1 << 40] * 2,
+            [1, 2, 3, 6],
+        ),
         ("text", {"text": "3 4 5 6 7 8 9", "a": 0.5, "b": [3, 4, 5, 6, 7, 8, 9, 2]}, [0.5, 0.5], [4, 5, 6, 7, 9, 2]),
     ],
-)  # fmt: skip
+)
 def test_every_loader_carries_columns_and_cuts_them_as_it_cuts_tokens(numbers, kind, row, values, token_values):
     dataset = {"path": write_rows("a.jsonl", [row]), "columns": ["a", "b"], "max_seq_len": 5}
     (microbatch,) = microbatches(kind, numbers, dataset)
