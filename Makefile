@@ -14,6 +14,7 @@ CORE_TESTS := tests/model tests/verify tests/cli tests/batching/test_steps.py te
 	tests/under_trainer tests/under_lm_eval
 # Beside Foundry, TRL is installed for its chat templates alone: it needs a later transformers than Foundry allows.
 TRL := trl==1.20.0
+COMPOSER_TESTS := $(addprefix tests/under_composer/,test_train.py test_wrapper.py test_pipeline.py)
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 
 .PHONY: setup quick test test-foundry test-core test-composer models lint demo bench lock
@@ -45,19 +46,19 @@ test: test-foundry test-core test-composer
 
 # A few of these start the other environments, to compare runs.
 test-foundry: setup .venv-core/.ready .venv-composer/.ready
-	$(BIN)/pytest $(PYTEST) -m "not sweep"
+	$(BIN)/pytest $(PYTEST) -m "not sweep and not once"
 
 test-core: .venv-core/.ready
 	.venv-core/bin/pytest $(PYTEST) -m "not sweep" $(CORE_TESTS)
 
 test-composer: .venv-composer/.ready
-	.venv-composer/bin/pytest $(PYTEST) -m "not sweep" tests/under_composer/test_train.py tests/under_composer/test_wrapper.py
+	.venv-composer/bin/pytest $(PYTEST) -m "not sweep" $(COMPOSER_TESTS)
 
 # Rewrites the list of architectures, and runs the tests on every architecture, method of PEFT and chat template.
 models: setup .venv-core/.ready .venv-composer/.ready
 	$(BIN)/python tests/architectures.py
 	.venv-core/bin/python tests/architectures.py
-	$(BIN)/pytest $(PYTEST) -m sweep
+	$(BIN)/pytest $(PYTEST) -m "sweep or once"
 	.venv-core/bin/pytest $(PYTEST) -m sweep $(CORE_TESTS)
 	.venv-composer/bin/pytest $(PYTEST) -m sweep tests/under_composer/test_wrapper.py
 

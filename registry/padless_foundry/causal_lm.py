@@ -12,6 +12,7 @@ from padless.integrations.composer.models import FlatRowModel
 from padless.model.objective import CrossEntropy
 from padless.model.remote_code import HubOptions, explain_remote_code, keep_hub_options
 from padless.model.scorer import Sharing
+from padless.objectives.merging import plain_model_for
 from padless.util.errors import PadlessError, suggest, warn_once
 
 YamlValue: TypeAlias = Any  # The value of a key under the YAML's `model`.
@@ -41,7 +42,8 @@ class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
             warn_once("flash-attn is not installed, so padded batches and generation use eager attention.")
             keys.update(use_flash_attention_2=False, attn_implementation="eager")
         is_trusted = keys["trust_remote_code"] = keys.get("trust_remote_code") or False  # Foundry's default is true.
+        hub_options = HubOptions(trust_remote_code=is_trusted, token=keys.get("use_auth_token") or None)
         with explain_remote_code(pretrained_model_name_or_path, "model.trust_remote_code"):
-            super().__init__(tokenizer, pretrained_model_name_or_path, **keys)
-        keep_hub_options(self.model, HubOptions(trust_remote_code=is_trusted, token=keys.get("use_auth_token") or None))
+            super().__init__(tokenizer, plain_model_for(pretrained_model_name_or_path, hub_options), **keys)
+        keep_hub_options(self.model, hub_options)
         self.set_up_scorer(share_prefixes, objective)

@@ -1,7 +1,7 @@
 """What each command does. Each returns its result for `--json`, and the same as lines of text."""
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from padless.cli.host import Host
@@ -110,7 +110,7 @@ def score(options: Namespace, host: Host) -> Outcome:
 def evaluate(options: Namespace, host: Host) -> Outcome:
     config = _yaml(options, host)
     if options.checkpoint and has_holdout_of_whole_rows(config, options.checkpoint):
-        config = TrainingYaml(options.config, [*options.overrides, "train_loader.dataset.holdout_by=all"], host)
+        config = TrainingYaml(options.config, [*options.overrides, *_holdouts_of_whole_rows(config)], host)
     results = host.evaluate(config, options.checkpoint)
     return results, printing.score_lines(results)
 
@@ -128,6 +128,22 @@ def score_rows(options: Namespace, host: Host) -> Outcome:
         if fate != "rows"
     ]
     return {"output": str(output), **counts}, lines
+
+
+def _holdouts_of_whole_rows(config: TrainingYaml) -> Iterator[str]:
+    """Yield the overrides with which every loader sets aside the rows that an earlier checkpoint did."""
+    yield "train_loader.dataset.holdout_by=all"
+    key = "eval_loader" if config.get("eval_loader") else "eval_loaders"
+    loaders = config.get(key) or []
+    by_key = (
+        {f"{key}.{index}": loader for index, loader in enumerate(loaders)}
+        if isinstance(loaders, list)
+        else {key: loaders}
+    )
+    for where, loader in by_key.items():
+        dataset = loader.get("dataset") or {}
+        if (dataset.get("holdout") or dataset.get("sources")) and not dataset.get("holdout_by"):
+            yield f"{where}.dataset.holdout_by=all"
 
 
 def _yaml(options: Namespace, host: Host) -> TrainingYaml:

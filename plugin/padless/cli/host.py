@@ -23,7 +23,7 @@ class Host(HostRegistry, ABC):
         """Run the training that the YAML describes."""
 
     def evaluate(self, config: TrainingYaml, checkpoint: str | None) -> dict[str, Summary]:
-        """Run `padless_generation_eval` on a checkpoint, or else on the YAML's model. Return each set's scores."""
+        """Evaluate a checkpoint, or else the YAML's model. Return the scores of each set and of each eval loader."""
         from padless.cli.evaluate import evaluate_without_trainer
 
         return evaluate_without_trainer(config, checkpoint)

@@ -75,7 +75,9 @@ def _parser() -> argparse.ArgumentParser:
         )
     overlap = command("overlap", "List repeated rows, and eval rows that are in the training data.", has_loader=False)
     overlap.add_argument("--rows", type=_positive, metavar="N", help="list this many of each")
-    evaluate = command("evaluate", "Run padless_generation_eval on a checkpoint, without training.", has_loader=False)
+    evaluate = command(
+        "evaluate", "Run the eval loaders and padless_generation_eval on a checkpoint.", has_loader=False
+    )
     evaluate.add_argument("--checkpoint", help="Composer's, or a Hugging Face folder; without it, the YAML's model")
     rows = command("score-rows", "Write each row's log-probabilities or rewards, as JSON Lines.", has_loader=False)
     rows.add_argument("--output", required=True, metavar="FILE")

@@ -19,6 +19,7 @@ from padless.cli.meta_weights import weights_on_meta
 from padless.config.model import ModelKeys
 from padless.config.values import YamlMapping, YamlValue
 from padless.model.remote_code import HubOptions, explain_remote_code, keep_hub_options
+from padless.objectives.merging import plain_model_for
 from padless.util.errors import PadlessError, suggest, warn_once
 from padless.util.extensions import is_installed, require
 
@@ -82,7 +83,7 @@ def _cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel
 
 
 def _load_base_model(keys: ModelKeys, *, has_weights: bool) -> PreTrainedModel:
-    name = keys.pretrained_model_name_or_path
+    name = plain_model_for(keys.pretrained_model_name_or_path, _hub_options(keys))
     options = {"torch_dtype": _DTYPES[keys.master_weights_dtype], "attn_implementation": _attention(keys)}
     hub_options = _hub_options(keys)
     auto_class, overrides = AutoModelForCausalLM, keys.config_overrides

@@ -127,6 +127,7 @@ def model_keys_for(model: Mapping[str, YamlValue], checkpoint: str | None) -> tu
             "pretrained_model_name_or_path": checkpoint,
             "pretrained": True,
             "peft_config": None,
+            "pretrained_lora_id_or_path": None,
             "init_device": "cpu",
         }
         return {**model, **from_folder}, None

@@ -19,10 +19,9 @@ from padless.config.dataset import DatasetConfig
 from padless.config.loader import LoaderConfig
 from padless.data.examples.kinds import encoder_for
 from padless.data.examples.tokenizer import Tokenizer
-from padless.data.sources.locate import locate
 from padless.data.sources.rows import Input
-from padless.data.sources.streams import StreamRows
 from padless.evaluation.predictions import as_json_lines
+from padless.evaluation.questions import inputs_of
 from padless.evaluation.row_scores import RowScorer
 from padless.model.flat_model import FlatModel
 from padless.model.hugging_face.scoring import take_pad_token
@@ -96,12 +95,9 @@ def _roles(config: TrainingYaml, loader: str | None) -> list[str]:
 
 
 def _sources_of(loader: LoaderConfig) -> list[tuple[DatasetConfig, list[Input]]]:
-    keys = loader.dataset
     if not loader.collator.is_causal:
         raise PadlessError("`score-rows` is for causal models. Remove `decoder_only_format` and `mlm_probability`.")
-    if keys.is_streamed:
-        return [(keys, list(StreamRows(keys.stream_keys().values(), keys.cache).inputs))]
-    return [(source.dataset, locate(source.dataset.location)) for source in loader.sources]
+    return [(source.dataset, list(inputs_of(source.dataset))) for source in loader.sources]
 
 
 def _check_output(output: Path, inputs: list[Input], config: TrainingYaml) -> None:

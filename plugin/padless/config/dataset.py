@@ -2,18 +2,17 @@
 
 import codecs
 import datetime
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-import platformdirs
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from padless.config.keys import Keys
 from padless.config.options import Location, ReadOptions
 from padless.config.times import Time, parse_time
 from padless.config.values import YamlMapping, YamlValue
+from padless.util.disk import default_cache
 from padless.util.errors import warn_once
 from padless.util.templates import Template
 
@@ -178,8 +177,7 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     @property
     def cache(self) -> Path:
         """This is the folder for stores, indexes and downloads."""
-        folder = self.cache_dir or os.environ.get("PADLESS_CACHE") or platformdirs.user_cache_dir("padless")
-        return Path(folder).expanduser()
+        return self.cache_dir.expanduser() if self.cache_dir else default_cache()
 
     @property
     def location(self) -> Location:

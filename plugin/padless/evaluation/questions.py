@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from padless.config.dataset import DatasetConfig
 from padless.config.evaluation import SetConfig
 from padless.data.examples.chats.reading import CHAT_FIELDS
 from padless.data.examples.chats.turns import Conversation, Json, reply_indices
@@ -38,8 +39,8 @@ class Question(NamedTuple):
     metadata: Fields | None = None  # The row's other fields.
 
 
-def inputs_of(config: SetConfig) -> Sequence[Input]:
-    """Returns the files of a set."""
+def inputs_of(config: DatasetConfig) -> Sequence[Input]:
+    """Returns the files of a set, or of any source."""
     if config.is_streamed:
         return StreamRows(config.stream_keys().values(), config.cache).inputs
     return locate(config.location)

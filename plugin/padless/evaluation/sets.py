@@ -95,12 +95,13 @@ class Evaluation:
     def run(
         self,
         evaluated: EvaluatedModel,
-        step: int,
+        label: str,
         save: Callable[[str, bytes], str],
         read_earlier: Callable[[str], bytes | None] | None = None,
     ) -> dict[str, Summary]:
         """Score the model on all ranks together. Return each set's scores, and the address of its `predictions`.
 
+        `label` tells the model in the files' names, as `step100` does.
         `save` takes a file's name and content, and returns its address. `read_earlier` returns what a file of that name
         holds now, if there is one. With it, a file of other answers is not replaced.
         """
@@ -110,7 +111,7 @@ class Evaluation:
             with _evaluation_mode(evaluated):
                 answers = self._answer_all(evaluated, config, questions)
             lines = [_line(question, answers[index], config) for index, question in enumerate(questions)]
-            file_name = f"{name}-step{step}.jsonl"
+            file_name = f"{name}-{label}.jsonl"
             if read_earlier:
                 with all_finish_together():
                     if rank == 0:
@@ -121,7 +122,7 @@ class Evaluation:
             summaries[name] = {**scores, **groups, "predictions": address}
             if rank == 0:
                 shown = ", ".join(f"{metric} {value:.4f}" for metric, value in scores.items())
-                tqdm.write(f"{name} at step {step}: {shown}. Predictions: {address}", sys.stderr)
+                tqdm.write(f"{name} at {label}: {shown}. Predictions: {address}", sys.stderr)
         return summaries
 
     def as_metrics(self, name: str, summary: Summary) -> dict[str, float]:

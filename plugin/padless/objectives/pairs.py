@@ -21,6 +21,7 @@ from padless.util.errors import PadlessError
 from padless.util.ranges import bounds_of
 
 _CHOSEN, _REJECTED = slice(0, None, 2), slice(1, None, 2)
+_ROUNDING = 4e-6  # What fp32 may move a log-probability by, for each nat and each token.
 
 
 @dataclass
@@ -38,6 +39,18 @@ class PairOutput(FlatOutput):
     pair_losses: Tensor | None = None
     chosen_rewards: Tensor | None = None
     rejected_rewards: Tensor | None = None
+
+
+def pair_metrics(output: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return each pair's value of each metric that is logged, by the metric's name."""
+    chosen, rejected = output["chosen_rewards"], output["rejected_rewards"]
+    return {
+        "PreferenceLoss": output["pair_losses"],
+        "ChosenReward": chosen,
+        "RejectedReward": rejected,
+        "RewardMargin": chosen - rejected,
+        "PreferenceAccuracy": chosen > rejected,
+    }
 
 
 def not_pairs_error() -> PadlessError:
@@ -134,8 +147,11 @@ class PreferenceObjective(PairObjective):
         answers = Answers(scores.sequence_logprobs, lengths, reference)
         chosen, rejected = answers.select(_CHOSEN), answers.select(_REJECTED)
         losses = self._loss(chosen, rejected, self._keys) - self._keys.sft_alpha * chosen.mean_log_prob
-        rewards = self._keys.beta * (answers.log_ratio if self._reference else answers.mean_log_prob)
-        return losses, rewards
+        if reference is None:
+            return losses, self._keys.beta * answers.mean_log_prob
+        # The reference was computed in other batches, so equal weights differ from it by rounding, which is no reward.
+        is_rounding = answers.log_ratio.abs() <= _ROUNDING * (reference.abs() + lengths)
+        return losses, self._keys.beta * answers.log_ratio.masked_fill(is_rounding, 0)
 
 
 class RewardObjective(PairObjective):

@@ -23,6 +23,7 @@ from padless.model.remote_code import explain_remote_code, hub_options_for
 from padless.model.scorer import Scorer
 from padless.model.scores import Scores
 from padless.model.unpickling import load_checkpoint
+from padless.objectives.merging import plain_model_for
 from padless.util.disk import digest
 from padless.util.errors import PadlessError
 
@@ -124,7 +125,8 @@ def _load(live: LiveModel, name: str, config: PretrainedConfig | None) -> PreTra
     hub_options = hub_options_for(name, trained.inner)
     try:
         with torch.random.fork_rng([]), explain_remote_code(name, "model.trust_remote_code"):
-            model = AutoModelForCausalLM.from_pretrained(name, torch_dtype=dtype, **hub_options, **overrides)
+            plain_name = plain_model_for(name, hub_options)
+            model = AutoModelForCausalLM.from_pretrained(plain_name, torch_dtype=dtype, **hub_options, **overrides)
     except (OSError, ValueError, RuntimeError) as error:
         raise PadlessError(f"Cannot load the reference model {name}: {str(error).splitlines()[0]}") from error
     vocabulary = model.config.get_text_config().vocab_size

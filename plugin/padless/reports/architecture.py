@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from importlib import resources
+from pathlib import Path
 
 from padless.util.json_value import JsonValue
 
@@ -12,7 +13,7 @@ def architecture_warnings(model: Mapping[str, JsonValue], *, is_flat: bool) -> I
     import transformers
 
     name = model.get("pretrained_model_name_or_path")
-    if model.get("name") in ("hf_causal_lm", "hf_t5") or not name:
+    if model.get("name") in ("hf_causal_lm", "hf_t5") or not name or Path(name, "adapter_config.json").exists():
         return
     try:
         config, _ = transformers.PretrainedConfig.get_config_dict(name)

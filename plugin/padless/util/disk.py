@@ -11,6 +11,7 @@ from typing import BinaryIO, TypeVar
 
 import numpy as np
 import numpy.typing as npt
+import platformdirs
 import xxhash
 from filelock import FileLock
 
@@ -102,6 +103,11 @@ def map_array(path: Path, dtype: npt.DTypeLike) -> np.ndarray:
     if path.stat().st_size == 0:  # An empty file cannot be mapped.
         return np.empty(0, dtype)
     return np.asarray(np.memmap(path, dtype, "r"))
+
+
+def default_cache() -> Path:
+    """Return the folder of the cache, where no key names another."""
+    return Path(os.environ.get("PADLESS_CACHE") or platformdirs.user_cache_dir("padless")).expanduser()
 
 
 def digest(value: object) -> str:

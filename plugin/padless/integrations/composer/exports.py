@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from composer.core import Callback, Event, State
 from composer.loggers import Logger
+from composer.models.huggingface import maybe_get_underlying_model
+from torch import nn
 
 from padless.batching.metadata import METADATA
 from padless.batching.rank_batches import RankBatches
@@ -17,8 +19,11 @@ from padless.data.examples.chats.turns import Conversation
 from padless.data.examples.sequences import SequenceBuilder
 from padless.data.examples.tokenizer import Tokenizer
 from padless.integrations.composer.data_spec import Loader
+from padless.integrations.composer.internals import unwrapped_model
 from padless.integrations.composer.outputs import OutputGuard
-from padless.util.errors import BadRow
+from padless.integrations.composer.portable_tokenizer import make_portable
+from padless.objectives.merging import BASE_CONFIG, is_adapter, is_merged_copy
+from padless.util.errors import BadRow, PadlessError
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -32,7 +37,12 @@ class Export(Callback):
     The tokenizer and the model of the run are never changed.
     """
 
-    def __init__(self, save_folder: str, folder_name: str, overwrite: bool | None) -> None:
+    def __init__(
+        self, save_folder: str, folder_name: str, overwrite: bool | None, merge_lora: bool | None = None
+    ) -> None:
+        if merge_lora not in (None, True, False):
+            raise PadlessError(f"`hf_checkpointer.merge_lora` is true or false, not {merge_lora!r}.")
+        self._merge_lora = merge_lora
         self.address = os.path.join(save_folder, "huggingface", folder_name)
         self._guard = OutputGuard("export", "hf_checkpointer", overwrite)
         self._batches: RankBatches | None = None
@@ -43,12 +53,36 @@ class Export(Callback):
         super().run_event(event, state, logger)
         self._guard.run_event(event, state)
         if event in (Event.AFTER_LOAD, Event.FIT_START):
+            self.merges(unwrapped_model(state))
             # With `only_hf_checkpoint` there is no fit, and only the step that was loaded is saved.
             self._guard.check(state, self.address, ["*"], only_this_step=event == Event.AFTER_LOAD)
             self._batches = state.train_dataloader.dataset if isinstance(state.train_dataloader, Loader) else None
         elif event == Event.BATCH_START and self._batches is not None and not self._has_met_chats:
             counts = state.batch[METADATA].counts
             self._has_met_chats = bool(counts and counts["chats"])
+
+    def merges(self, wrapper: nn.Module) -> bool:
+        """Tell whether an adapter is merged into the export, as by default one that cannot stand alone is."""
+        if not getattr(wrapper, "using_peft", False):
+            return False
+        inner = maybe_get_underlying_model(wrapper.model)
+        if not is_merged_copy(inner.name_or_path):
+            # transformers would give a classifier's adapter a base with two labels.
+            return inner.get_output_embeddings() is None if self._merge_lora is None else self._merge_lora
+        if self._merge_lora is False:
+            raise PadlessError(
+                "This run starts from an adapter, so its own adapter has no base that lasts. Remove `merge_lora: "
+                "false`, or start from an export that was made with `merge_lora: true`."
+            )
+        return True
+
+    def complete(self, folder: str, wrapper: nn.Module, tokenizer: "PreTrainedTokenizerBase | None") -> None:
+        """Add to a folder that has the model and this tokenizer what the next run needs of it."""
+        make_portable(folder, tokenizer)
+        if is_adapter(folder):
+            config = copy.deepcopy(maybe_get_underlying_model(wrapper.model).config)
+            config.get_text_config().use_cache = True
+            config.to_json_file(os.path.join(folder, BASE_CONFIG))
 
     def tokenizer(self, original: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
         """Return the tokenizer to save. If sources differ in their template, the first is the default."""

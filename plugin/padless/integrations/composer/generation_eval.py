@@ -100,13 +100,16 @@ class GenerationEval(Callback):
         if is_due and self._last_step != state.timestamp.batch.value:
             self.evaluate(state, logger, overwrite=self._guard.overwrites or state.timestamp.batch > 0)
 
-    def evaluate(self, state: State, logger: Logger, *, overwrite: bool = True) -> dict[str, Summary]:
+    def evaluate(
+        self, state: State, logger: Logger, *, overwrite: bool = True, label: str | None = None
+    ) -> dict[str, Summary]:
         """Evaluate now. All ranks call this together.
 
         Args:
             state: The trainer's `state`.
             logger: The trainer's `logger`, which gets the scores.
             overwrite: Whether a file of this step that holds other answers is replaced. Otherwise it is refused.
+            label: What stands for the step in the files' names, as `step100` does by default.
 
         Returns:
             For each set by name: its score by each metric, the share of `prompt_truncated`, the address of its
@@ -124,7 +127,7 @@ class GenerationEval(Callback):
         )
         with get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False):
             read_earlier = None if overwrite else self._destination.read
-            summaries = evaluation.run(evaluated, step, self._destination.save, read_earlier)
+            summaries = evaluation.run(evaluated, label or f"step{step}", self._destination.save, read_earlier)
         for name, summary in summaries.items():
             metrics = evaluation.as_metrics(name, summary)
             logger.log_metrics({f"metrics/generation/{name}/{metric}": value for metric, value in metrics.items()})

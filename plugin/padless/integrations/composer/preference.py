@@ -14,7 +14,7 @@ from padless.config.model import DPOKeys
 from padless.integrations.composer.models import FlatRowModel, HuggingFaceModelArguments, Outputs
 from padless.model.hugging_face.scoring import take_pad_token
 from padless.model.scorer import Sharing
-from padless.objectives.pairs import PreferenceObjective, RewardObjective, not_pairs_error
+from padless.objectives.pairs import PreferenceObjective, RewardObjective, not_pairs_error, pair_metrics
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,11 +30,8 @@ class _MeanOverPairs(Metric):
         for name in ("total", "pairs"):
             self.add_state(name, torch.tensor(0.0), "sum")
 
-    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        raise NotImplementedError
-
     def update(self, outputs: Mapping[str, Tensor]) -> None:
-        values = self.value(outputs).to(self.device)
+        values = pair_metrics(outputs)[type(self).__name__].to(self.device)
         self.total += values.sum()
         self.pairs += len(values)
 
@@ -43,31 +40,26 @@ class _MeanOverPairs(Metric):
 
 
 class PreferenceLoss(_MeanOverPairs):
-    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        return outputs["pair_losses"]
+    pass
 
 
 class ChosenReward(_MeanOverPairs):
-    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        return outputs["chosen_rewards"]
+    pass
 
 
 class RejectedReward(_MeanOverPairs):
-    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        return outputs["rejected_rewards"]
+    pass
 
 
 class RewardMargin(_MeanOverPairs):
-    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        return outputs["chosen_rewards"] - outputs["rejected_rewards"]
+    pass
 
 
 class PreferenceAccuracy(_MeanOverPairs):
-    def value(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        return outputs["chosen_rewards"] > outputs["rejected_rewards"]
+    pass
 
 
-def _pair_metrics() -> dict[str, Metric]:
+def _new_metrics() -> dict[str, Metric]:
     classes = PreferenceLoss, ChosenReward, RejectedReward, RewardMargin, PreferenceAccuracy
     return {metric_class.__name__: metric_class() for metric_class in classes}
 
@@ -77,14 +69,14 @@ class PairModel(FlatRowModel):
 
     def set_up_pairs(self, *, has_train_metrics: bool) -> None:
         """Replace the metrics of a language model with those of pairs, and give a classifier its pad token."""
-        backbone, val_metrics = self.scorer.backbone, _pair_metrics()
+        backbone, val_metrics = self.scorer.backbone, _new_metrics()
         if backbone.predicts_tokens:  # In-context evaluation still works.
             for name, metric in self.get_metrics().items():
                 if name.startswith("InContextLearning"):
                     val_metrics[name] = metric
         elif self.tokenizer is not None:
             take_pad_token(backbone.config, self.tokenizer)
-        self.train_metrics = _pair_metrics() if has_train_metrics else {}
+        self.train_metrics = _new_metrics() if has_train_metrics else {}
         self.val_metrics = val_metrics
 
     def update_metric(self, batch: Batch, outputs: Outputs, metric: Metric) -> Mapping[str, object]:
