@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from padless import FlatModel
 from padless.batching.tree import Tree
-from padless.model.attention import varlen
+from padless.model.attention import launches, varlen
 from padless.model.attention.attend import TreeHandle, attend
 from padless.model.attention.by_node import ByNode, FusedOnCpu, MemoryEfficient
 from padless.model.attention.options import AttentionOptions
@@ -38,7 +38,7 @@ def trees(draw):
     return Tree(lengths, common)
 
 
-def flash_weights(query, key, bounds, scale, window, softcap=0, slopes=None):
+def flash_weights(query, key, bounds, scale, window, is_causal, softcap=0, slopes=None):
     """The scores of a variable-length flash kernel: causal from the bottom right, within each pair of runs."""
     scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(query.shape[1] // key.shape[1], 1)) * scale
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
@@ -49,7 +49,8 @@ def flash_weights(query, key, bounds, scale, window, softcap=0, slopes=None):
         query_count, key_count = query_end - query_start, key_end - key_start
         assert query_count <= bounds[2] and key_count <= bounds[3]
         query_positions = torch.arange(key_count - query_count, key_count)[:, None]
-        distance[query_start:query_end, key_start:key_end] = query_positions - torch.arange(key_count)
+        distance[query_start:query_end, key_start:key_end] = (query_positions - torch.arange(key_count)) * is_causal
+    assert is_causal or (window < 0 and slopes is None)
     scores = scores if slopes is None else scores - slopes[:, None, None] * distance
     return scores.masked_fill((distance < 0) | (distance > (window if window >= 0 else 1 << 30)), -torch.inf)
 
@@ -76,20 +77,20 @@ def flash_backward(grad, query, key, value, output, lse, *bounds, scale, window,
 
 def stand_in_for_torchs_operators():
     def forward(*args, scale, window_size_left=-1, window_size_right=0):
-        assert args[7:] == (0.0, True, False)
-        return *flash_forward(*args[:7], scale=scale, window=window_size_left), None, None, None
+        assert args[7::2] == (0.0, False)
+        return *flash_forward(*args[:7], scale=scale, window=window_size_left, is_causal=args[8]), None, None, None
 
     def backward(*args, scale, window_size_left=-1, window_size_right=0):
-        assert args[10:12] == (0.0, True)
-        return flash_backward(*args[:10], scale=scale, window=window_size_left)
+        assert args[10] == 0.0
+        return flash_backward(*args[:10], scale=scale, window=window_size_left, is_causal=args[11])
 
     return types.SimpleNamespace(_flash_attention_forward=forward, _flash_attention_backward=backward)
 
 
 def stand_in_for_flash_attn():
     def as_keywords(dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes):
-        assert causal
-        return {"scale": softmax_scale, "window": window_size_left, "softcap": softcap, "slopes": alibi_slopes}
+        extras = {"softcap": softcap, "slopes": alibi_slopes}
+        return {"scale": softmax_scale, "window": window_size_left, "is_causal": causal, **extras}
 
     def forward(*args, **options):
         return *flash_forward(*args, **as_keywords(**options)), None, None
@@ -109,11 +110,12 @@ def stand_in_for_flash_attn():
 def test_a_kernel_gives_the_output_and_gradients_of_each_sequence_alone(kernel, tree, reach, extras, sinks):
     options = AttentionOptions(0.4, **reach)
     if extras and type(kernel) is not TorchFlash:
-        options = options._replace(softcap=1.5, slopes=torch.tensor([0.5, 0.3, 0.2, 0.1]))
+        options = options._replace(softcap=1.5, slopes=torch.tensor([0.5, 0.3, 0.2, 0.1]) if sinks else None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(varlen, "aten", stand_in_for_torchs_operators())
         patch.setattr(varlen, "flash_attn_interface", stand_in_for_flash_attn)
-        patch.setattr(varlen, "_LEAST_KEYS_AT_ONCE", 1)
+        patch.setattr(launches, "_LEAST_KEYS_AT_ONCE", 1)
+        patch.setattr(launches, "_KEYS_PER_TOKEN", 1)
         patch.setattr("padless.model.attention.by_node._TILE_QUERIES", 8)
         patch.setattr("padless.model.attention.by_node._TILE_KEYS", 6)
         assert kernel_error(tree, options, **SHAPE, has_sinks=sinks, kernel=kernel) < 1e-5

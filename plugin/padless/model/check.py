@@ -13,9 +13,11 @@ from torch.nn import functional
 from padless.batching.flat import Batch, flat_bounds
 from padless.batching.layout import HostCopy, Layout, LayoutOptions
 from padless.model.adapters import adds_regulariser, refuse_unsuited_adapters, with_zeros_replaced
-from padless.model.attention.attend import TreeHandle
+from padless.model.attention.announcement import announce_kernels
+from padless.model.attention.attend import CallSignature, TreeHandle
 from padless.model.attention.by_node import ByNode
 from padless.model.attention.kernel_check import find_faulty_kernels
+from padless.model.attention.options import AttentionOptions
 from padless.model.backbone import Backbone
 from padless.model.device import is_dtensor, is_out_of_memory, is_sharded, to_device, whole_tensor
 from padless.model.flat_pass import run_pass
@@ -118,6 +120,7 @@ class _Comparison:
         self._checks_gradients = not is_sharded(model)
         self._kernel_faults: dict[str, str] = {}  # By the kernel's name.
         self._scans_with_bounds: frozenset[str] = frozenset()
+        self._calls: dict[CallSignature, AttentionOptions] = {}  # Those that the model makes with the chosen kernels.
         self._is_head_parallel = False
 
     def run(self) -> Abilities:
@@ -147,6 +150,7 @@ class _Comparison:
                 )
         shares_prefixes = not self._backbone.why_never_share() and self._is_sharing_exact(alone, tolerances)
         why_not_chunk = self._why_not_chunk(together.logits) if self._backbone.predicts_tokens else None
+        announce_kernels(self._calls, self._kernel_faults)
         for fault in self._kernel_faults.values():
             warn_once(f"The next attention kernel is used, which may be slower, since {fault}.")
         return Abilities(
@@ -170,6 +174,7 @@ class _Comparison:
         """Run a model that is exact with the plain kernel, and give up each kernel with which it is not."""
         while True:
             together, inputs = self._run_together(self._sequences)
+            self._calls = inputs.handle.calls
             suspects = {call.kernel.name for call in inputs.handle.calls} - {ByNode.name}
             if not suspects or self._distances(alone, together, inputs.layout).are_within(tolerances):
                 return together

@@ -61,6 +61,15 @@ def warn_once(message: str, subject: str | None = None) -> None:
     log.warning(template, without_secrets(message))
 
 
+def say_once(message: str, *, must_show: bool) -> None:
+    """Log a fact once, as information. One that `must_show` is a warning where the log's level would hide that."""
+    if must_show and not log.isEnabledFor(logging.INFO):
+        warn_once(message)
+    elif not has_warned(message):
+        _warned.add(message)
+        log.info("%s", message)
+
+
 def has_warned(subject: str) -> bool:
     """Return whether `warn_once` has logged a warning with this subject or message."""
     return subject in _warned

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Collection
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from padless.model.attention.options import AttentionOptions, Kernel, KernelCall
 from padless.model.attention.varlen import FlashAttn, TorchFlash
 from padless.model.device import at_least_fp32, autocast_dtype, without_autocast
 
-KERNELS: list[Kernel] = [FlashAttn(), TorchFlash(), MemoryEfficient(), FusedOnCpu(), ByNode()]  # The fastest first.
+# The fastest come first. torch's flash is before flash-attn 2, since FlashAttention 3 may stand behind it.
+KERNELS: list[Kernel] = [TorchFlash(), FlashAttn(), MemoryEfficient(), FusedOnCpu(), ByNode()]
 
 _handles_by_id: weakref.WeakValueDictionary[int, "TreeHandle"] = weakref.WeakValueDictionary()
 _handle_ids = itertools.count()
@@ -204,9 +205,12 @@ _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, Tensor handle_id, "
     "float scale, float dropout, int? window, int? chunk, float? softcap, Tensor? slopes"
 )
+# A CUDA graph would replay the launches of the tree that it was captured with. torch 2.7 has no such tag, and captures
+# no graph that takes a tensor on the CPU, as the handle's id is.
+_TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 
-@torch.library.custom_op("padless::attend", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+@torch.library.custom_op("padless::attend", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)", **_TAGS)
 def _attend_operator(
     query: Tensor,
     key: Tensor,
@@ -225,6 +229,7 @@ def _attend_operator(
     "padless::attend_backward",
     mutates_args=(),
     schema=f"(Tensor grad, Tensor output, Tensor lse, {_ARGUMENTS}) -> Tensor[]",
+    **_TAGS,
 )
 def _backward_operator(
     grad: Tensor,

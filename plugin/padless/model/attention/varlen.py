@@ -1,119 +1,44 @@
-"""CUDA's variable-length flash kernels.
-
-They align causality to the bottom right, so a branch attends to the keys of its whole path. Those are gathered for a
-few branches at a time and never saved, and their gradients are added up in fp32.
-"""
+"""CUDA's variable-length flash kernels. What `launches.py` has gathered is never saved, and is summed in fp32."""
 
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import ModuleType
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from padless.batching.tree import Tree
+from padless.model.attention.launches import Launch, Selection, plan_launches
 from padless.model.attention.options import AttentionOptions, Gradients, KernelCall
-from padless.model.device import to_device
-from padless.util.ranges import bounds_of
-
-# One launch gathers as many keys as the tree has tokens, or this many if that is more.
-_LEAST_KEYS_AT_ONCE = 1 << 15
 
 aten = torch.ops.aten
 
 _RngState = list[Tensor] | Tensor  # torch's kernel describes its generator with two tensors, and flash-attn with one.
 
 
-class _Run(NamedTuple):
-    """Consecutive queries of one branch, which the kernel takes for a sequence."""
-
-    query_count: int
-    key_index: np.ndarray  # Where the keys that they see are in the tree.
-
-
-class _Bounds(NamedTuple):
-    """Where the runs of a launch begin and end. The fields are in the order of the kernels' arguments."""
-
-    cu_seqlens_q: Tensor
-    cu_seqlens_k: Tensor
-    max_seqlen_q: int
-    max_seqlen_k: int
+def _select(tensor: Tensor, selection: Selection, dimension: int = 0) -> Tensor:
+    if isinstance(selection, slice):
+        return tensor.narrow(dimension, selection.start, selection.stop - selection.start)
+    return tensor.index_select(dimension, selection)
 
 
-class _Launch(NamedTuple):
-    """Consecutive runs that go to the kernel in one call."""
-
-    queries: slice
-    key_index: Tensor | None  # This is None where the keys are the queries' own tokens.
-    bounds: _Bounds
-
-    def select(self, call: KernelCall) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the queries, keys and values of this launch."""
-        query = call.query[self.queries]
-        if self.key_index is None:
-            return query, call.key[self.queries], call.value[self.queries]
-        return query, call.key.index_select(0, self.key_index), call.value.index_select(0, self.key_index)
+def _inputs_of(launch: Launch, call: KernelCall) -> tuple[Tensor, Tensor, Tensor]:
+    return _select(call.query, launch.queries), _select(call.key, launch.keys), _select(call.value, launch.keys)
 
 
-def _runs(tree: Tree, options: AttentionOptions) -> Iterator[_Run]:
-    """Yield a run for each branch, or under chunked attention for each chunk of each branch."""
-    for common, path in zip(tree.common.tolist(), tree.paths, strict=True):
-        start = common
-        while start < len(path):
-            first_key, end = 0, len(path)
-            if options.chunk:
-                first_key = start - start % options.chunk
-                end = min(end, first_key + options.chunk)
-            if options.window:
-                first_key = max(first_key, start + 1 - options.window)
-            yield _Run(end - start, path[first_key:end])
-            start = end
+def _add_at(total: Tensor, selection: Selection, part: Tensor) -> None:
+    if isinstance(selection, slice):
+        total[selection] += part
+    else:
+        total.index_add_(0, selection, part.to(total.dtype))
 
 
-def _group_runs(tree: Tree, options: AttentionOptions) -> list[list[_Run]]:
-    """Return the runs of each launch, so that none gathers too many keys."""
-    most_keys = max(tree.size, _LEAST_KEYS_AT_ONCE)
-    groups: list[list[_Run]] = [[]]
-    key_count = 0
-    for run in _runs(tree, options):
-        if key_count + len(run.key_index) > most_keys:
-            groups.append([])
-            key_count = 0
-        groups[-1].append(run)
-        key_count += len(run.key_index)
-    return groups
-
-
-def _plan_launches(tree: Tree, options: AttentionOptions, device: torch.device) -> list[_Launch]:
-    launches = []
-    start = 0
-    for runs in _group_runs(tree, options):
-        query_counts = [run.query_count for run in runs]
-        key_counts = [len(run.key_index) for run in runs]
-        key_index = None
-        if query_counts != key_counts:
-            key_index = to_device(np.concatenate([run.key_index for run in runs]), device)
-        bounds = _Bounds(
-            to_device(bounds_of(query_counts).astype(np.int32), device),
-            to_device(bounds_of(key_counts).astype(np.int32), device),
-            # Told of single queries, the kernel would take its path for decoding, whose outputs have another layout.
-            max(2, *query_counts),
-            max(2, *key_counts),
-        )
-        end = start + sum(query_counts)
-        launches.append(_Launch(slice(start, end), key_index, bounds))
-        start = end
-    return launches
-
-
-def _launches(call: KernelCall) -> list[_Launch]:
+def _launches(call: KernelCall) -> list[Launch]:
     tree, options, device = call.tree, call.options, call.query.device
-    cache_key = "launches", options.window, options.chunk, device
-    return tree.cached(cache_key, lambda: _plan_launches(tree, options, device))
+    cache_key = "launches", options.window, options.chunk, options.slopes is None, device
+    return tree.cached(cache_key, lambda: plan_launches(tree, options, device))
 
 
 @contextlib.contextmanager
@@ -127,23 +52,34 @@ def _seeded(call: KernelCall) -> Iterator[None]:
         yield
 
 
-def _can_run_flash(query: Tensor) -> bool:
-    """Tell whether FlashAttention runs on the query's device, dtype and head size."""
-    if not (query.is_cuda and torch.version.cuda and query.dtype in (torch.float16, torch.bfloat16)):
-        return False
+def why_no_flash(query: Tensor, options: AttentionOptions) -> str | None:
+    """Return why FlashAttention does not run on the query's device, dtype or head size, with the remedy."""
+    if not (query.is_cuda and torch.version.cuda):
+        return "padless calls flash kernels only on NVIDIA's GPUs. Few and long sequences suffer least"
     capability = torch.cuda.get_device_capability(query.device)
-    # Only the A100 and H100 have the shared memory for the backward pass of the largest heads.
-    largest_head = 256 if capability in ((8, 0), (9, 0)) else 192
-    return capability >= (8, 0) and query.shape[-1] <= largest_head
+    if capability < (8, 0):
+        return "flash kernels need a GPU from Ampere on. Few and long sequences suffer least"
+    if query.dtype not in (torch.float16, torch.bfloat16):
+        return "flash kernels do not take fp32. Train under bf16 autocast, as with `precision: amp_bf16` or `bf16=True`"
+    size = query.shape[-1]
+    if size > 256:
+        return f"flash kernels take heads of up to 256 channels, and these have {size}"
+    # Only the A100 and H100 have the shared memory for every backward pass of the largest heads.
+    if size > 192 and capability not in ((8, 0), (9, 0)) and (size <= 224 or options.dropout):
+        return f"on this GPU, flash kernels do not take this attention's heads of {size} channels. An A100 or H100 does"
+    return None
 
 
 class TorchFlash:
-    """torch's own copy of FlashAttention. Its public `varlen_attn` has no dropout, and takes no log-sum-exp back."""
+    """torch's own copy of FlashAttention. Its public `varlen_attn` has no dropout, and takes no log-sum-exp back.
+
+    Once FlashAttention 3 or 4 is activated in torch, it stands behind the same operators.
+    """
 
     name = "torch's flash"
 
     def supports(self, query: Tensor, options: AttentionOptions) -> bool:
-        return _can_run_flash(query) and options.softcap is None and options.slopes is None
+        return not why_no_flash(query, options) and options.softcap is None and options.slopes is None
 
     @staticmethod
     def _keywords(options: AttentionOptions) -> dict[str, object]:
@@ -151,60 +87,61 @@ class TorchFlash:
         return {"scale": options.scale, **window}
 
     def launch_forward(
-        self, tensors: tuple[Tensor, ...], bounds: _Bounds, options: AttentionOptions
+        self, tensors: tuple[Tensor, ...], launch: Launch, options: AttentionOptions
     ) -> tuple[Tensor, Tensor, _RngState]:
         """Call the kernel on query, key and value. Return the output, the `lse` and the state of the generator."""
         output, lse, *rng_state, _ = aten._flash_attention_forward(
-            *tensors, *bounds, options.dropout, True, False, **self._keywords(options)
+            *tensors, *launch.bounds, options.dropout, launch.is_causal, False, **self._keywords(options)
         )
         return output, lse, rng_state
 
     def launch_backward(
-        self, tensors: tuple[Tensor, ...], bounds: _Bounds, options: AttentionOptions, rng_state: _RngState | None
+        self, tensors: tuple[Tensor, ...], launch: Launch, options: AttentionOptions, rng_state: _RngState | None
     ) -> Gradients:
         """Call the kernel's backward pass. `tensors` are the output's gradient, query, key, value, output and `lse`."""
         if rng_state is None:
             rng_state = [torch.empty(shape, dtype=torch.uint64, device=tensors[0].device) for shape in ((2,), ())]
         return aten._flash_attention_backward(
-            *tensors, *bounds, options.dropout, True, *rng_state, **self._keywords(options)
+            *tensors, *launch.bounds, options.dropout, launch.is_causal, *rng_state, **self._keywords(options)
         )
 
     def forward(self, call: KernelCall) -> tuple[Tensor, Tensor]:
-        outputs, lses = [], []
+        launches = _launches(call)
         with _seeded(call):
-            for launch in _launches(call):
-                output, lse, _ = self.launch_forward(launch.select(call), launch.bounds, call.options)
-                outputs.append(output)
-                lses.append(lse)
-        if len(outputs) == 1:
-            return outputs[0], lses[0]
-        return torch.cat(outputs), torch.cat(lses, -1)
+            results = (self.launch_forward(_inputs_of(launch, call), launch, call.options)[:2] for launch in launches)
+            causal_count = sum(launch.is_causal for launch in launches)
+            outputs, lses = zip(*itertools.islice(results, causal_count), strict=True)
+            if len(launches) == 1:
+                return outputs[0], lses[0]
+            output, lse = torch.cat(outputs), torch.cat(lses, -1)
+            if causal_count < len(launches):
+                output = output.float()
+            for launch, (prefix_output, prefix_lse) in zip(launches[causal_count:], results, strict=True):
+                merged_lse = torch.logaddexp(_select(lse, launch.queries, 1), prefix_lse)
+                prefix_weight = (prefix_lse - merged_lse).exp().T[..., None]
+                output[launch.queries] = _select(output, launch.queries).lerp(prefix_output.float(), prefix_weight)
+                lse[:, launch.queries] = merged_lse
+        return output.to(call.query.dtype), lse
 
     def backward(self, call: KernelCall, output: Tensor, lse: Tensor, grad: Tensor) -> Gradients:
-        def gradients_of(launch: _Launch) -> Gradients:
-            inputs, queries = launch.select(call), launch.queries
+        def gradients_of(launch: Launch) -> Gradients:
+            inputs, queries = _inputs_of(launch, call), launch.queries
             rng_state = None
             if call.options.dropout:  # Only a forward call tells the generator's state, so that call is made again.
-                rng_state = self.launch_forward(inputs, launch.bounds, call.options)[2]
-            tensors = grad[queries], *inputs, output[queries], lse[..., queries].contiguous()
-            return self.launch_backward(tensors, launch.bounds, call.options, rng_state)
+                rng_state = self.launch_forward(inputs, launch, call.options)[2]
+            tensors = _select(grad, queries), *inputs, _select(output, queries), _select(lse, queries, 1).contiguous()
+            return self.launch_backward(tensors, launch, call.options, rng_state)
 
         launches = _launches(call)
         with _seeded(call):
-            if len(launches) == 1 and launches[0].key_index is None:
+            if len(launches) == 1 and isinstance(launches[0].keys, slice):
                 return gradients_of(launches[0])
-            query_grad = torch.empty_like(call.query)
-            key_grad = torch.zeros_like(call.key, dtype=torch.float32)
-            value_grad = torch.zeros_like(call.value, dtype=torch.float32)
+            totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (call.query, call.key, call.value)]
             for launch in launches:
-                query_grad[launch.queries], key_part, value_part = gradients_of(launch)
-                if launch.key_index is None:
-                    key_grad[launch.queries] += key_part
-                    value_grad[launch.queries] += value_part
-                else:
-                    key_grad.index_add_(0, launch.key_index, key_part.float())
-                    value_grad.index_add_(0, launch.key_index, value_part.float())
-        return query_grad, key_grad, value_grad
+                selections = launch.queries, launch.keys, launch.keys
+                for total, selection, part in zip(totals, selections, gradients_of(launch), strict=True):
+                    _add_at(total, selection, part)
+        return totals[0], totals[1], totals[2]
 
 
 @functools.cache
@@ -232,7 +169,7 @@ class FlashAttn(TorchFlash):
     name = "flash-attn"
 
     def supports(self, query: Tensor, options: AttentionOptions) -> bool:
-        if not _can_run_flash(query) or flash_attn_interface() is None:
+        if why_no_flash(query, options) or flash_attn_interface() is None:
             return False
         return not (options.softcap and options.dropout)
 
@@ -247,7 +184,6 @@ class FlashAttn(TorchFlash):
         return {
             "dropout_p": options.dropout,
             "softmax_scale": options.scale,
-            "causal": True,
             "window_size_left": options.window - 1 if options.window else -1,
             "window_size_right": 0 if options.window else -1,
             "softcap": options.softcap or 0.0,
@@ -255,14 +191,16 @@ class FlashAttn(TorchFlash):
         }
 
     def launch_forward(
-        self, tensors: tuple[Tensor, ...], bounds: _Bounds, options: AttentionOptions
+        self, tensors: tuple[Tensor, ...], launch: Launch, options: AttentionOptions
     ) -> tuple[Tensor, Tensor, _RngState]:
         forward = self._interface()._flash_attn_varlen_forward
-        output, lse, _, rng_state = forward(*tensors, *bounds, **self._keywords(options))
+        output, lse, _, rng_state = forward(
+            *tensors, *launch.bounds, causal=launch.is_causal, **self._keywords(options)
+        )
         return output, lse, rng_state
 
     def launch_backward(
-        self, tensors: tuple[Tensor, ...], bounds: _Bounds, options: AttentionOptions, rng_state: _RngState | None
+        self, tensors: tuple[Tensor, ...], launch: Launch, options: AttentionOptions, rng_state: _RngState | None
     ) -> Gradients:
         _, query, key, value, *_ = tensors
         gradients = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
@@ -270,7 +208,8 @@ class FlashAttn(TorchFlash):
         self._interface()._flash_attn_varlen_backward(
             *tensors,
             *gradients,
-            *bounds,
+            *launch.bounds,
+            causal=launch.is_causal,
             **self._keywords(options),
             deterministic=is_deterministic,
             rng_state=rng_state,
