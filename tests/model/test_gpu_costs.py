@@ -1,4 +1,4 @@
-"""What sets the speed on a GPU, counted on meta tensors: launches, gathered keys and bytes. And what a run says of it."""
+"""What sets the speed on a GPU, counted on meta tensors: launches, gathered keys and bytes."""
 
 import logging
 import types

@@ -41,11 +41,16 @@ def _supports(kernel: Kernel, call: CallSignature, options: AttentionOptions) ->
 
 def _find_fault(kernel: Kernel, call: CallSignature, options: AttentionOptions, rounding_step: float) -> str | None:
     """Run both passes on a tree that spans several tiles, and on one without branches, which may take other code."""
-    for tree in (Tree([150, 290, 40], [0, 130, 0]), Tree([21, 2, 9])):
+    # One prefix is shorter than its branches, and one is longer, which a flash kernel attends to apart.
+    forked = Tree([150, 290, 40, 45, 44], [0, 130, 0, 36, 36])
+    cases = [(forked, options), (Tree([21, 2, 9]), options)]
+    if options.window or options.chunk:  # Sequences that are too short for these run without them.
+        cases.append((forked, options._replace(window=None, chunk=None)))
+    for tree, case_options in cases:
         try:
             error = kernel_error(
                 tree,
-                options._replace(scale=call.size**-0.5),
+                case_options._replace(scale=call.size**-0.5),
                 heads=call.heads,
                 key_heads=call.key_heads,
                 size=call.size,
