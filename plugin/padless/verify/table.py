@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_HEADER = ["", "Result", "Error", "Tokens/s", "Speed", "Peak memory", ""]
-_ALIGNMENTS = "<<>>>><"
+_HEADER = ["", "Result", "Error", "Tokens/s", "Speed", "Fewer tokens", "Peak memory", ""]
+_ALIGNMENTS = "<<>>>>><"
 
 
 class Result(NamedTuple):
@@ -15,6 +15,7 @@ class Result(NamedTuple):
     error: float | None = None
     tokens_per_second: float | None = None
     speed_up: float | None = None
+    token_ratio: float | None = None  # The tokens that padded batches compute, over those of this method.
     peak_bytes: int | None = None
     remark: str = ""
 
@@ -49,6 +50,7 @@ def _cells(result: Result) -> list[str]:
         _format(result.error, "{:.1e}"),
         _format(result.tokens_per_second, "{:,.0f}"),
         _format(result.speed_up, "{:.2f}x"),
+        _format(result.token_ratio, "{:.2f}x"),
         _format(megabytes, "{:,.0f} MB"),
         result.remark,
     ]

@@ -1,139 +1,47 @@
-"""Timing training steps of one model on the same sequences: padded, padding-free, and with padless."""
+"""Timing training steps of one model on the same sequences, by each method."""
 
 import contextlib
-import importlib.util
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from padless.batching.flat import Batch, flat_bounds
-from padless.batching.layout import LayoutOptions
-from padless.batching.metadata import METADATA, BatchMetadata, with_host_copy
 from padless.model.device import is_out_of_memory
-from padless.model.flat_model import FlatModel
-from padless.model.hugging_face.backbone import HuggingFaceBackbone
-from padless.model.patching import patched_attributes
-from padless.util.labels import IGNORED
+from padless.model.precision import rounding_step
 from padless.verify.memory import peak_bytes
+from padless.verify.methods import Method, Step
 from padless.verify.table import Result, failure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_SECONDS_PER_METHOD = 40
-
-
-class LabelledSequence(NamedTuple):
-    """The token ids of one sequence, and its labels, which are `IGNORED` where it is not trained."""
-
-    tokens: np.ndarray
-    labels: np.ndarray
-
-
-_Step = list[LabelledSequence]
-_LossFunction = Callable[[_Step], Tensor]
-
-
-class _Method(NamedTuple):
-    """One way to batch a step's sequences and compute their loss."""
-
-    name: str
-    loss: _LossFunction
-    is_padless: bool
-
-
-def _padded_batch(step: _Step) -> Batch:
-    def pad(rows: list[np.ndarray], fill: int) -> Tensor:
-        return nn.utils.rnn.pad_sequence([torch.from_numpy(row) for row in rows], True, fill)
-
-    return {
-        "input_ids": pad([sequence.tokens for sequence in step], 0),
-        "labels": pad([sequence.labels for sequence in step], IGNORED),
-        "attention_mask": pad([np.ones_like(sequence.tokens) for sequence in step], 0),
-    }
-
-
-def _flat_batch(step: _Step) -> Batch:
-    def join(rows: list[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(rows))[None]
-
-    lengths = [len(sequence.tokens) for sequence in step]
-    return {
-        "input_ids": join([sequence.tokens for sequence in step]),
-        "labels": join([sequence.labels for sequence in step]),
-        "position_ids": join([np.arange(length) for length in lengths]),
-        **flat_bounds(lengths),
-    }
-
-
-def _stock_loss(
-    model: "PreTrainedModel", attention_name: str, collate: Callable[[_Step], Batch], device: torch.device
-) -> _LossFunction:
-    """Return a function that computes a step's loss as transformers does, with the attention of this name."""
-    patches = HuggingFaceBackbone(model).attention_named(attention_name)
-
-    def loss(step: _Step) -> Tensor:
-        batch = {name: value.to(device) if torch.is_tensor(value) else value for name, value in collate(step).items()}
-        with patched_attributes(*patches):
-            return model(**batch, use_cache=False).loss
-
-    return loss
-
-
-def _padless_loss(model: "PreTrainedModel", *, shares_prefixes: bool) -> _LossFunction:
-    """Return a function that computes a step's loss with padless, on a batch such as its loader makes."""
-    flat_model = FlatModel(model, share_prefixes=shares_prefixes)
-
-    def loss(step: _Step) -> Tensor:
-        lengths = [len(sequence.tokens) for sequence in step]
-        target_counts = [int((sequence.labels != IGNORED).sum()) for sequence in step]
-        metadata = BatchMetadata(lengths, target_counts, [0] * len(lengths))
-        batch = with_host_copy({**_flat_batch(step), METADATA: metadata}, LayoutOptions(shares_prefixes))
-        return flat_model(batch).loss
-
-    return loss
-
-
-def _methods(model: "PreTrainedModel", device: torch.device) -> list[_Method]:
-    """Return the methods to time. The first is the baseline."""
-    has_flash_attn = device.type == "cuda" and importlib.util.find_spec("flash_attn")
-    padded_attention = model.config._attn_implementation
-    flat_attention = "flash_attention_2" if has_flash_attn else "sdpa"
-    padded_loss = _stock_loss(model, padded_attention, _padded_batch, device)
-    padding_free_loss = _stock_loss(model, flat_attention, _flat_batch, device)
-    return [
-        _Method(f"padded to the longest, {padded_attention}", padded_loss, is_padless=False),
-        _Method(f"transformers' padding-free, {flat_attention}", padding_free_loss, is_padless=False),
-        _Method("padless, no sharing", _padless_loss(model, shares_prefixes=False), is_padless=True),
-        _Method("padless, sharing prefixes", _padless_loss(model, shares_prefixes=True), is_padless=True),
-    ]
+_SECONDS_OF_WARM_UP = 30
 
 
 class _Trainer:
     """Takes training steps and measures them. On a GPU they run in mixed precision."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: "PreTrainedModel", device: torch.device) -> None:
         self._model = model
         self._device = device
         self._is_cuda = device.type == "cuda"
         has_bf16 = self._is_cuda and torch.cuda.get_device_capability() >= (8, 0)
         self._autocast_dtype = torch.bfloat16 if has_bf16 else torch.float16
-        self.tolerance = 0.1 if self._is_cuda else 1e-3  # The relative error of a gradient that rounding explains.
+        # The relative error of a gradient that rounding explains. TF32 may be on without autocast.
+        self.tolerance = 0.1 if self._is_cuda else max(1e-3, 20 * rounding_step(model, device, torch.float32))
         # The weights stay put, so that every method can be held to the same gradient.
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=self._is_cuda)
 
-    def train(self, method: _Method, step: _Step) -> None:
+    def train(self, method: Method, step: Step) -> None:
         self._optimizer.zero_grad()
         with torch.autocast("cuda", self._autocast_dtype) if self._is_cuda else contextlib.nullcontext():
             loss = method.loss(step)
         (loss * 1024).backward()  # The loss is scaled as a loss scaler would, for fp16.
         self._optimizer.step()
 
-    def gradient(self, method: _Method, step: _Step) -> Tensor:
+    def gradient(self, method: Method, step: Step) -> Tensor:
         """Take a step, and return its gradient. To spare memory, only a sample of each large weight's is kept."""
         self.train(method, step)
         samples = []
@@ -143,17 +51,27 @@ class _Trainer:
                 samples.append(weight.grad.flatten()[::stride].float())
         return torch.cat(samples)
 
-    def tokens_per_second(self, method: _Method, steps: list[_Step]) -> float:
-        token_count = 0
+    def warm_up(self, method: Method, steps: list[Step], *, may_shorten: bool) -> list[Step]:
+        """Take each step once, since kernels are tuned for each shape. Return those that there was time for."""
         start = self._synchronized_time()
-        for step in steps:
+        for count, step in enumerate(steps, 1):
             self.train(method, step)
-            token_count += sum(len(sequence.tokens) for sequence in step)
-            if time.perf_counter() - start > _SECONDS_PER_METHOD:
-                break
-        return token_count / (self._synchronized_time() - start)
+            if may_shorten and self._synchronized_time() - start > _SECONDS_OF_WARM_UP:
+                return steps[:count]
+        return steps
 
-    def peak_bytes(self, method: _Method, step: _Step) -> int:
+    def measure(self, method: Method, steps: list[Step]) -> tuple[float, int]:
+        """Return the real tokens a second, and how many tokens were computed."""
+        computed: list[int] = []
+        embeddings = self._model.get_input_embeddings()
+        with embeddings.register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel())):
+            start = self._synchronized_time()
+            for step in steps:
+                self.train(method, step)
+            seconds = self._synchronized_time() - start
+        return sum(len(sequence.tokens) for step in steps for sequence in step) / seconds, sum(computed)
+
+    def peak_bytes(self, method: Method, step: Step) -> int:
         self._optimizer.zero_grad()
         return peak_bytes(lambda: self.train(method, step), self._device)
 
@@ -163,51 +81,74 @@ class _Trainer:
         return time.perf_counter()
 
 
-def time_training(model: "PreTrainedModel", steps: list[_Step], device: torch.device) -> Iterator[Result]:
-    """Yield each method's speed and memory, and how far its gradient is from that of padded batches.
+def time_training(
+    model: "PreTrainedModel", methods: Sequence[Method], steps: list[Step], device: torch.device
+) -> list[Result]:
+    """Return each method's speed and memory, and how far its gradient is from that of padded batches.
 
-    Only padless's own methods can fail the run.
+    All methods take the same steps, each once before it is timed. Speed-ups are over the fastest padded method, and
+    only padless's own methods can fail the run.
     """
     trainer = _Trainer(model, device)
-    longest_step = max(steps, key=_longest_length)
-    methods = _methods(model, device)
-    baseline_gradient: Tensor | None = None
-    baseline_speed: float | None = None
+    padded_gradient: Tensor | None = None
+    results, padded_speeds = [], []
     for method in methods:
-        is_baseline = method is methods[0]
-        error = None
         try:
-            gradient = trainer.gradient(method, steps[0])  # This also warms up.
-            if is_baseline:
-                baseline_gradient = gradient
-            elif baseline_gradient is not None:
-                error = ((gradient - baseline_gradient).norm() / baseline_gradient.norm()).item()
+            gradient = trainer.gradient(method, steps[0])
+            error = None
+            if padded_gradient is not None:
+                error = ((gradient - padded_gradient).norm() / padded_gradient.norm()).item()
                 if not error <= trainer.tolerance:  # NaN is a mismatch too.
-                    yield _mismatch(method, error)
+                    results.append(_mismatch(method, error))
                     continue
-            memory = trainer.peak_bytes(method, longest_step)
-            speed = trainer.tokens_per_second(method, steps)
+            elif method.side == "padded":
+                padded_gradient = gradient
+            steps = trainer.warm_up(method, steps, may_shorten=not any(result.tokens_per_second for result in results))
+            memory = trainer.peak_bytes(method, max(steps, key=_longest_length))
+            speed, computed = trainer.measure(method, steps)
         except Exception as exception:
-            yield _crash(method, exception)
+            results.append(_crash(method, exception))
             continue
-        if is_baseline:
-            baseline_speed = speed
-        verdict = "ok" if is_baseline or error is not None else "not compared"
-        speed_up = speed / baseline_speed if baseline_speed else None
-        yield Result(method.name, verdict, error, speed, speed_up, memory)
+        padded_speeds += [speed] if method.side == "padded" else []
+        token_ratio = sum(len(step) * _longest_length(step) for step in steps) / computed
+        verdict = "ok" if padded_gradient is not None else "not compared"
+        results.append(Result(method.name, verdict, error, speed, token_ratio=token_ratio, peak_bytes=memory))
+    return [
+        result._replace(speed_up=result.tokens_per_second / max(padded_speeds))
+        if result.tokens_per_second and padded_speeds
+        else result
+        for result in results
+    ]
 
 
-def _longest_length(step: _Step) -> int:
+def largest_steps_that_fit(
+    model: "PreTrainedModel", padded: Method, steps: list[Step], device: torch.device
+) -> list[Step]:
+    """Take a quarter of each step's sequences away until the widest padded step fits the device's memory."""
+    trainer = _Trainer(model, device)
+    while len(steps[0]) > 1:
+        try:
+            for _ in range(2):  # The optimizer's state is there from the second on.
+                trainer.train(padded, max(steps, key=_longest_length))
+            break
+        except RuntimeError as exception:
+            if not is_out_of_memory(exception):
+                break  # Timing meets it again, and reports it.
+        steps = [step[: len(step) * 3 // 4] for step in steps]
+    return steps
+
+
+def _longest_length(step: Step) -> int:
     return max(len(sequence.tokens) for sequence in step)
 
 
-def _mismatch(method: _Method, error: float) -> Result:
-    if method.is_padless:
+def _mismatch(method: Method, error: float) -> Result:
+    if method.side == "padless":
         return Result(method.name, "MISMATCH", error)
     return Result(method.name, "does not run", error, remark="its examples attend to each other here")
 
 
-def _crash(method: _Method, exception: Exception) -> Result:
+def _crash(method: Method, exception: Exception) -> Result:
     if is_out_of_memory(exception):
         return Result(method.name, "out of memory", remark="lower --batch-size")
-    return failure(method.name, exception, "FAILED" if method.is_padless else "does not run")
+    return failure(method.name, exception, "FAILED" if method.side == "padless" else "does not run")
