@@ -112,7 +112,7 @@ def _describe_work(model: "transformers.PreTrainedModel", steps: list[Step], pre
     millions = sum(weight.numel() for weight in model.parameters()) / 1e6
     lengths = [len(sequence.tokens) for step in steps for sequence in step]
     return [
-        f"A random {model.config.model_type} of {millions:,.0f}M weights; up to {len(steps)} steps of {len(steps[0])} sequences",
+        f"A random {model.config.model_type} of {millions:,.0f}M weights; steps of {len(steps[0])} sequences",
         f"Lengths: median {np.median(lengths):.0f}, longest {max(lengths)}; common prefix {prefix_length}",
     ]
 
