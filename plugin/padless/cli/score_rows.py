@@ -103,7 +103,7 @@ def _sources_of(loader: LoaderConfig) -> list[tuple[DatasetConfig, list[Input]]]
 def _check_output(output: Path, inputs: list[Input], config: TrainingYaml) -> None:
     if output.is_dir() or ":/" in str(output):
         raise PadlessError(f"--output must name a local file, and {output} does not.")
-    read_paths = [config.path, *(path for source in inputs for path in source.paths)]
+    read_paths: list[str | Path] = [config.path, *(path for source in inputs for path in source.paths)]
     if output.exists() and any(os.path.samefile(output, path) for path in read_paths):
         raise PadlessError(f"--output would replace {output}, which is being read. Name another file.")
 

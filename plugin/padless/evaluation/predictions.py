@@ -10,7 +10,7 @@ from padless.config.options import ReadOptions
 from padless.data.sources.files import DataFile
 from padless.data.sources.rows import Fields, Row
 from padless.evaluation.metrics import Line, Metric, Summary, score_text, summarise, summarise_groups, text_metrics
-from padless.util.errors import BadRow, PadlessError
+from padless.util.errors import BadRow, PadlessError, briefly, warn_once
 from padless.util.templates import field_of, text_of
 
 # JSON allows these within a line, but many readers break lines at them.
@@ -87,7 +87,11 @@ def _default_metrics(first_line: Fields) -> list[str]:
     logged = list(first_line.get("scores") or ())
     if logged == ["loss"]:  # Nothing was generated.
         return logged
-    return list(dict.fromkeys(["token_f1", "exact_match", *logged]))
+    # A file is data, so it never says which code to import.
+    for name in logged:
+        if ":" in name:
+            warn_once(f"The file's metric {briefly(name)} is left out. If you trust that code, name it with --metrics.")
+    return list(dict.fromkeys(["token_f1", "exact_match", *(name for name in logged if ":" not in name)]))
 
 
 def _text_scores(fields: Fields, metrics: Mapping[str, Metric], pattern: str | None, path: str) -> dict[str, float]:

@@ -99,7 +99,7 @@ class RowScorer:
 
 def _without_stop_tokens(sequence: Example, encoder: Encoder) -> Example:
     """Leave out each special token that ends a run of targets."""
-    stop_tokens = [*encoder.tokenizer.special_ids, encoder.tokenizer.eos]
+    stop_tokens = [token for token in (*encoder.tokenizer.special_ids, encoder.tokenizer.eos) if token is not None]
     is_trained = sequence.trained()
     ends_run = is_trained & ~np.append(is_trained[1:], False)
     return sequence._replace(mask=is_trained & ~(ends_run & np.isin(sequence.tokens, stop_tokens)))

@@ -87,6 +87,7 @@ class FlatRowModel(AnyConfigModel):
 
     objective: Objective = CrossEntropy()
     return_logits = False  # Whether every output has the logits of all targets, though no metric needs them.
+    val_metrics: "dict[str, Metric] | None"
     _figures: Figures | None = None  # Only an objective of the user's own has any.
 
     def make_backbone(self, inner: "PreTrainedModel") -> Backbone:

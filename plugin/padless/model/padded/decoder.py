@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
+import transformers
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
 _SOFTCAP = "attn_logit_softcapping"
+
+# Faults of these models under transformers 4, which the check of a short row's hidden states does not show.
+_READS_PADDING_IN_VERSION_4 = {
+    "jetmoe": "its loss shifts the labels twice, and so reads the logits of padding",
+    "moshi": "its loss shifts the labels twice, and so reads the logits of padding",
+    "zamba2": "its scan carries state backwards, from the padding to the tokens before it",
+}
 
 
 def transformers_model_in(model: nn.Module) -> PreTrainedModel:
@@ -72,6 +80,9 @@ class DecoderBackbone(HuggingFaceBackbone):
     def __init__(self, model: PreTrainedModel, decoder: nn.Module) -> None:
         self.headless = Headless(model, decoder)
         super().__init__(model)
+        fault = _READS_PADDING_IN_VERSION_4.get(model.config.model_type)
+        if fault and transformers.__version__.startswith("4."):
+            raise self.refusal(f"under transformers 4, {fault}")
 
     def add_hooks(self) -> None:
         """Add none, so that nothing is left in a model that is unpatched."""
