@@ -26,6 +26,7 @@ from benchmarks import (
     trees,
 )
 from benchmarks.sets import PairSet, public_sets
+from padless.util.disk import write_json
 
 BENCHMARKS = {
     "foundry": training.against_foundry,
@@ -76,6 +77,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--trl-python", default="runs/trl/bin/python", help="has TRL, on Foundry's torch")
     parser.add_argument("--core-python", default=".venv-core/bin/python", help="has padless, TRL and lm-eval")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"))
+    parser.add_argument("--resume", action="store_true", help="skip the benchmarks whose results --output has")
     options = parser.parse_args()
     options.steps = options.given_steps or (30 if torch.cuda.is_available() else 10)
     if options.data is None and not options.data_dir.is_dir():
@@ -96,11 +98,13 @@ def main() -> None:
         options.scratch = Path(scratch).resolve()
         os.environ.update(PADLESS_CACHE=f"{options.scratch}/cache", HF_DATASETS_CACHE=f"{options.scratch}/datasets")
         for name in options.only:
+            if options.resume and (options.output / f"{name}.json").exists():
+                continue
             records = []
             for result in BENCHMARKS[name](options):
                 print(result.line(), flush=True)
                 records.append(dataclasses.asdict(result))
-            (options.output / f"{name}.json").write_text(json.dumps(records))
+            write_json(options.output / f"{name}.json", records)
     # With --only, the other benchmarks keep the results that the output folder has.
     saved = [path for name in BENCHMARKS if (path := options.output / f"{name}.json").exists()]
     everything = [results.Result(**record) for path in saved for record in json.loads(path.read_text())]

@@ -63,9 +63,8 @@ def test_cross_entropy_as_an_objective_is_the_built_in_one(numbers):
     results = []
     for net, objective in zip(with_reference("llama"), (cross_entropy, None), strict=True):
         model = padless.FlatModel(net, objective=objective)
-        (step,) = padless.Steps(
-            "finetuning", numbers, {"rows": rows, "max_seq_len": 20}, global_batch_size=3, microbatch_size=1
-        )
+        dataset = {"rows": rows, "max_seq_len": 20, "weight_field": "weight"}
+        (step,) = padless.Steps("finetuning", numbers, dataset, global_batch_size=3, microbatch_size=1)
         results.append((loss_of_step(model, step)[0], gradient(net)))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
 

@@ -100,7 +100,8 @@ def test_on_any_ranks_a_group_stays_whole_with_its_columns_and_its_origin(number
     for rank in range(2):
         for microbatch in microbatches("groups", numbers, dataset, 4, microbatch_size=1, rank=rank, world_size=2):
             origins, scores = padless.origins(microbatch), scores_of(microbatch)
-            own = [rows[number - 1] for number in dict.fromkeys(origin.row for origin in origins)]
+            first_row = 2 if way == "csv" else 1  # A table's header is its row 1.
+            own = [rows[number - first_row] for number in dict.fromkeys(origin.row for origin in origins)]
             assert {origin[:2] for origin in origins} <= {("data", file)}
             assert sequences(microbatch) == [row["prompt"] + tokens for row in own for tokens in row["completions"]]
             assert scores.columns["rewards"].tolist() == [reward for row in own for reward in row["rewards"]]
