@@ -1,6 +1,7 @@
 """`padless_causal_lm`."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from llmfoundry.models.hf import ComposerHFCausalLM
@@ -33,10 +34,7 @@ class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
     ) -> None:
         if objective is not None and not isinstance(self.objective, CrossEntropy):
             raise PadlessError(f"`model.objective`: {OWN_LOSS_ONLY}")
-        known = [*inspect.signature(ComposerHFCausalLM).parameters, "share_prefixes", "objective", *self.other_keys]
-        for key in keys:
-            if key not in known:
-                raise PadlessError(f"`model.{key}` is not a known key. {suggest(key, known)}")
+        self.check_keys(keys)
         wants_flash = keys.get("use_flash_attention_2") or keys.get("attn_implementation") == "flash_attention_2"
         if wants_flash and not is_flash_v2_installed():
             warn_once("flash-attn is not installed, so padded batches and generation use eager attention.")
@@ -47,3 +45,11 @@ class PadlessCausalLM(FlatRowModel, ComposerHFCausalLM):
             super().__init__(tokenizer, plain_model_for(pretrained_model_name_or_path, hub_options), **keys)
         keep_hub_options(self.model, hub_options)
         self.set_up_scorer(share_prefixes, objective)
+
+    @classmethod
+    def check_keys(cls, keys: Iterable[str]) -> None:
+        """Refuse a key under `model` that this class does not take."""
+        known = [*inspect.signature(ComposerHFCausalLM).parameters, "share_prefixes", "objective", *cls.other_keys]
+        for key in keys:
+            if key not in known:
+                raise PadlessError(f"`model.{key}` is not a known key. {suggest(key, known)}")

@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from padless.integrations.composer.host import ComposerHost
+from padless.util.errors import PadlessError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,6 +27,15 @@ def tokenizer_arguments(name: str, arguments: Mapping[str, YamlValue]) -> YamlMa
 
 class FoundryHost(ComposerHost):
     """This host looks up names in Foundry's registries, and has Foundry build the model to evaluate."""
+
+    def check(self, config: YamlMapping) -> None:
+        """Accept a YAML that `padless train` or Foundry takes. The first is much quicker to ask."""
+        try:
+            super().check(config)
+        except PadlessError:
+            from padless_foundry.check import check_keys
+
+            check_keys(config)
 
     def run_code(self, path: str) -> None:
         from llmfoundry.utils.registry_utils import import_file

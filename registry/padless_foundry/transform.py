@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from padless.config.values import YamlMapping, YamlValue
+from padless.util.extensions import make_importable
 from padless.util.secrets import strip_all_logs
 from padless_foundry.logged_config import strip_logged_config
 
@@ -13,8 +14,12 @@ _SECTIONS = ("model", "train_loader", "eval_loader", "eval_loaders")
 def transform(config: YamlMapping) -> YamlMapping:
     """Check the loaders of a config that names a part of padless, tell them of the run, and guard its export."""
     names_padless = any(_names_padless(config.get(key)) for key in _SECTIONS)
+    callbacks = config.get("callbacks") or {}
+    has_padless_callback = any(str(name).startswith(_PREFIX) for name in callbacks)
+    if names_padless or has_padless_callback:
+        make_importable(config.get("code_paths") or ())
     if names_padless:
-        from padless.integrations.composer.preflight import check_and_complete_loaders
+        from padless.cli.preflight import check_and_complete_loaders
         from padless_foundry.host import FoundryHost, tokenizer_arguments
 
         strip_all_logs()
@@ -23,12 +28,11 @@ def transform(config: YamlMapping) -> YamlMapping:
         if isinstance(tokenizer, dict) and tokenizer.get("name"):
             tokenizer["kwargs"] = tokenizer_arguments(tokenizer["name"], tokenizer.get("kwargs") or {})
         check_and_complete_loaders(config, FoundryHost())
-    callbacks = config.get("callbacks") or {}
     if "padless_generation_eval" in callbacks:
-        from padless.integrations.composer.preflight import move_eval_first_to_generation
+        from padless.cli.preflight import move_eval_first_to_generation
 
         move_eval_first_to_generation(config)
-    if "hf_checkpointer" in callbacks and (names_padless or any(str(name).startswith(_PREFIX) for name in callbacks)):
+    if "hf_checkpointer" in callbacks and (names_padless or has_padless_callback):
         from padless_foundry.exports import add_export_callback
 
         add_export_callback(callbacks)

@@ -324,9 +324,11 @@ def test_a_mix_of_version_1_goes_on_with_other_sources(numbers, old, keeps_b):
 
 
 @pytest.mark.parametrize(
-    "run", json.loads((FORMATS / "2" / "mixes.json").read_text()), ids=lambda run: str(run["dataset"])
+    "run",
+    [run for version in "23" for run in json.loads((FORMATS / version / "mixes.json").read_text())],
+    ids=lambda run: str(run["dataset"])[:150],
 )
-def test_the_order_and_the_history_of_version_2_never_change(numbers, run, monkeypatch):
+def test_the_order_and_the_history_of_later_versions_never_change(numbers, run, monkeypatch):
     monkeypatch.chdir(FORMATS / "1")
     job = Job(numbers, {**run["dataset"], "on_change": "error"}, 5)
     job.load(run["state"])

@@ -37,14 +37,14 @@ def test_every_command_answers(tiny):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("kind", "warning"), [("bloom", "`bloom` will be refused"), ("llama9", "cannot load `llama9`"), ("qwen3", None)]
+    ("kind", "cause"), [("bloom", "`bloom` will be refused"), ("llama9", "cannot load `llama9`"), ("qwen3", None)]
 )
-def test_plan_warns_of_an_architecture_from_its_config_alone(tiny, kind, warning):
+def test_plan_refuses_an_architecture_from_its_config_alone(tiny, kind, cause):
     Path("model").mkdir()
     Path("model/config.json").write_text(json.dumps({"model_type": kind}))
     path = save_yaml(run_config(tiny, {"path": write_rows("a.jsonl", pairs(4))}))
-    warnings = ask("plan", path, "model.pretrained_model_name_or_path=model")["warnings"]
-    assert [warning in each for each in warnings] == ([True] if warning else [])
+    status, _, errors = helpers.command("plan", path, "model.pretrained_model_name_or_path=model", main=main)
+    assert (status, (cause or "") in errors) == (1 if cause else 0, True)
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, "openai-community/gpt2", "google-t5/t5-small"])

@@ -23,6 +23,10 @@ def parsed(state):
     for name in ("rules for chats", "rules for tokens", "holdout_by", "ignore_fields", "special_tokens"):
         fingerprint.pop(name, None)
     fingerprint["history"].pop("origin")
+    if fingerprint["way of reading"] == "streamed":  # Only later releases list a run's streams.
+        fingerprint["history"] = {
+            key: value for key, value in fingerprint["history"].items() if key in ("stages", "skipped")
+        }
     fingerprint.get("reference", {}).pop("probes", None)
     return {**state, "fingerprint": fingerprint}
 

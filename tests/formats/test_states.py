@@ -1,4 +1,4 @@
-"""The loader's states of e860d4b resume in their order, and a new run is the run that e860d4b gave."""
+"""The loader's states of e860d4b resume in their order, and that order is what e860d4b gave, from the first step."""
 
 import pytest
 from pins import Job, copy_inputs, parsed, read_pin
@@ -25,7 +25,9 @@ def test_a_state_resumes_in_its_order(run, ranks):
     assert job.to_end_of_next_epoch() == run["following"][str(ranks)]
 
 
-def test_a_new_run_has_the_same_steps_on_each_rank_and_the_same_state(run):
+def test_a_run_in_that_version_of_the_order_has_the_same_steps_on_each_rank_and_the_same_state(run, monkeypatch):
+    for module in ("order.planner", "order.store_planner", "batching.state"):
+        monkeypatch.setattr(f"padless.{module}.ORDER_VERSION", 2)
     state = None
     for launch in run["launches"]:
         job = Job(run["kind"], launch["settings"], 3, state)

@@ -14,8 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import real_data
+from padless.batching.cost import DEFAULT_COST
 from padless.batching.prefixes import find_prefixes, find_prefixes_in
-from padless.batching.ranks import assign_ranks, cost, sequences_by_rank
+from padless.batching.ranks import assign_ranks, sequences_by_rank
 from padless.batching.splitting import loads_by_rank
 from padless.data.store.lengths import LengthIndex, count_lengths, write_by_length
 from padless.order.epoch_shuffle import EpochShuffle
@@ -166,7 +167,7 @@ def test_the_openchat_lengths_take_37_steps_with_busy_ranks():
     loads = np.array(
         [
             np.bincount(
-                assign_ranks(lengths[own], packs, 8, packs_per_rank=1, tokens_per_rank=2048), cost(lengths[own])
+                assign_ranks(lengths[own], packs, 8, packs_per_rank=1, tokens_per_rank=2048), DEFAULT_COST(lengths[own])
             )
             for own, packs in epoch_of(plan_of(lengths, 8, 2048), 0)[:-1]
         ]

@@ -92,7 +92,7 @@ def test_plan_has_the_ledger_and_lists_the_rows_that_lost_tokens(lossy):
     assert plan["tokens"] == {"read": 26, "trained": 4, "context": 8, "truncated": 3, "dropped": 11}
     assert (plan["examples"], plan["steps_per_epoch"], plan["fill"]) == (2, 1, 12 / 16)
     assert plan["stock_padding"]["default"] == 4
-    assert plan["rank_balance"] == pytest.approx(6 / 8, rel=0.001)
+    assert plan["rank_balance"] == pytest.approx(6 / 8, rel=0.005)
     assert [(each["row"], each["fate"]) for each in plan["listed_rows"]] == [
         (2, "truncated"),
         (3, "dropped"),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from padless.batching.cost import DEFAULT_COST, Cost
 from padless.batching.metadata import StepCounts
 from padless.batching.prefixes import Forest, find_prefixes_in
 from padless.batching.ranks import assign_ranks, sequences_by_rank
@@ -38,17 +39,19 @@ class RankPart(NamedTuple):
 class Assignment(ABC):
     """A way to share out steps among ranks. Ranks that are simulated in one process cannot ask each other."""
 
-    def __init__(self, config: LoaderConfig, schedule: Schedule, world_size: int, *, can_ask_ranks: bool) -> None:
-        self._config, self._schedule = config, schedule
+    def __init__(
+        self, config: LoaderConfig, schedule: Schedule, world_size: int, cost: Cost, *, can_ask_ranks: bool
+    ) -> None:
+        self._config, self._schedule, self.cost = config, schedule, cost
         self._world_size, self._can_ask_ranks = world_size, can_ask_ranks
 
     def read(self, position: Position, rank: int) -> RankPart:
         """Read a rank's part of a step."""
         timeline = self._schedule.timeline
-        if position not in timeline.skipped:
+        if not self._schedule.is_left_out(position):
             return self._read(position, rank)
         counts = Counter[str]()
-        if rank == 0:
+        if rank == 0 and position in timeline.skipped:
             counts = count_skipped(self._schedule, position)
             lost = f"{counted(counts['skipped_sequences'], 'sequence')} of {counts['skipped_tokens']:,} tokens"
             warn_once(f"Step {timeline.steps_before(position) + 1} is skipped, which leaves out {lost}.")
@@ -57,10 +60,6 @@ class Assignment(ABC):
     @abstractmethod
     def ranks_of(self, position: Position, picks: Picks) -> np.ndarray:
         """Return the rank of each index that a step holds."""
-
-    def load_of(self, indices: np.ndarray) -> Load:
-        """Measure the examples at these indices as a rank's batch, as far as that needs no tokenising."""
-        return Load(self._schedule.dataset.records(indices)[1]["length"].tolist(), [])
 
     @abstractmethod
     def _read(self, position: Position, rank: int) -> RankPart: ...
@@ -77,19 +76,6 @@ class ByCost(Assignment):
     def ranks_of(self, position: Position, picks: Picks) -> np.ndarray:
         sources, records, _ = self._schedule.dataset.records(picks.indices)
         return self._assign(position, picks.places, sources, records)[0]
-
-    def load_of(self, indices: np.ndarray) -> Load:
-        dataset, finds_prefixes = self._schedule.dataset, self._config.shares_prefixes
-        if not (finds_prefixes or self._has_groups):
-            return super().load_of(indices)
-        groups = [example.sequences() for example in dataset.read(indices)[1].examples]
-        sequences = [sequence for group in groups for sequence in group]
-        return load_of(
-            [sequence.tokens for sequence in sequences],
-            [int(sequence.trained().sum()) for sequence in sequences],
-            [len(group) for group in groups] if dataset.keeps_groups_whole else None,
-            finds_prefixes=finds_prefixes,
-        )
 
     @functools.cached_property
     def _has_groups(self) -> bool:
@@ -116,7 +102,9 @@ class ByCost(Assignment):
             return part._replace(step=step, rank_loads=loads_by_rank(lengths, targets, forest, ranks, self._world_size))
         if would_rather_ask:
             return part
-        loads = [self.load_of(indices[own]) for own in sequences_by_rank(ranks, self._world_size)]
+        readings = (self._schedule.dataset.read(indices[own])[1] for own in sequences_by_rank(ranks, self._world_size))
+        is_whole, shares = self._schedule.dataset.keeps_groups_whole, self._config.shares_prefixes
+        loads = [load_of_examples(reading.examples, is_whole, finds_prefixes=shares) for reading in readings]
         sequences = sum(sum(load.group_sizes) if load.group_sizes else len(load.lengths) for load in loads)
         return part._replace(step=step._replace(sequences=sequences), rank_loads=loads)
 
@@ -137,6 +125,7 @@ class ByCost(Assignment):
             packs_per_rank=places_per_rank if config.dataset.packing or config.is_padded else None,
             tokens_per_rank=places_per_rank * config.dataset.max_seq_len,
             forest=forest,
+            cost=self.cost,
         )
         return ranks, forest
 
@@ -156,8 +145,9 @@ class ByShard(Assignment):
         return part
 
     def _places_by_rank(self, position: Position) -> list[np.ndarray]:
-        places, stride = self._schedule.timeline.places(position), self._schedule.order.stride_of_neighbours
-        return np.array_split(places[np.argsort(places % stride, kind="stable")], self._world_size)
+        places = self._schedule.timeline.places(position)
+        neighbourhoods = self._schedule.order.neighbourhoods(position.epoch, places)
+        return np.array_split(places[np.argsort(neighbourhoods, kind="stable")], self._world_size)
 
     def _places_of(self, position: Position, rank: int) -> np.ndarray:
         return np.sort(self._places_by_rank(position)[rank])
@@ -172,10 +162,23 @@ class ByShard(Assignment):
 
 
 def assignment_for(
-    config: LoaderConfig, schedule: Schedule, world_size: int, *, can_ask_ranks: bool = False
+    config: LoaderConfig, schedule: Schedule, world_size: int, cost: Cost = DEFAULT_COST, *, can_ask_ranks: bool = False
 ) -> Assignment:
+    """Return the assignment that suits the data. All ranks must have the same `cost`."""
     kind = ByCost if schedule.dataset.is_tokenised else ByShard
-    return kind(config, schedule, world_size, can_ask_ranks=can_ask_ranks)
+    return kind(config, schedule, world_size, cost, can_ask_ranks=can_ask_ranks)
+
+
+def load_of_examples(examples: list[Example], keeps_groups_whole: bool, *, finds_prefixes: bool) -> Load:
+    """Measure some examples as a rank's batch."""
+    groups = [example.sequences() for example in examples]
+    sequences = [sequence for group in groups for sequence in group]
+    return load_of(
+        [sequence.tokens for sequence in sequences],
+        [int(sequence.trained().sum()) for sequence in sequences],
+        [len(group) for group in groups] if keeps_groups_whole else None,
+        finds_prefixes=finds_prefixes,
+    )
 
 
 def count_skipped(schedule: Schedule, position: Position) -> Counter[str]:

@@ -1,9 +1,11 @@
 """What a loader must know of the model that it feeds, and which model that is by default."""
 
 import weakref
+from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
 from padless.batching.layout import LayoutOptions
+from padless.util.json_value import JsonValue
 
 
 @runtime_checkable
@@ -12,6 +14,9 @@ class FedModel(Protocol):
 
     def layout_options(self) -> LayoutOptions:
         """Return what the model would do with a flat row now, in its present mode."""
+
+    def config_values(self) -> Mapping[str, JsonValue]:
+        """Return the model's config as a mapping."""
 
 
 _latest: "weakref.ref[FedModel] | None" = None

@@ -10,11 +10,12 @@ from padless.data.lazy import PREPROCESSING_VALUES
 from padless.data.sources.mds import is_same_content
 from padless.order.changes import change
 from padless.order.order import DEFAULT_ORDER, Order
+from padless.order.source_pool import SHARDS
 from padless.util.disk import digest
 from padless.util.json_value import JsonValue
 
 Settings = dict[str, JsonValue]
-BATCH_SIZE, WAY_OF_READING, DATA, SHARDS = "global batch size", "way of reading", "data", "content of the shards"
+BATCH_SIZE, WAY_OF_READING, DATA = "global batch size", "way of reading", "data"
 ORDER = "order"  # It is left out for the default order.
 RULES = "rules for tokens"
 HOLDOUT_BY = "holdout_by"  # An entry for each source with `holdout`.

@@ -19,7 +19,7 @@ class History(StoredModel):
     stages: list[Stage] = stored("stages")
     run_id: str = stored("origin", "")  # It names the run's order file.
     skipped_steps: list[int] = stored("skipped", [])
-    # The rest is for prepared data, whose mixture may change.
+    # The rest is for prepared sources and streams, whose mixture may change.
     sources: list[SourceRecord] = stored("sources", [])
     mixtures: list[Mixture] = stored("blends", [])
     planned_stages: list[PlannedStage] = stored("schedule", [])

@@ -48,7 +48,7 @@ class BatchLoader(DataLoader[Batch]):
             # Forked workers share the memory maps, and need nothing pickled.
             multiprocessing_context="fork" if has_workers else None,
         )
-        self._are_workers_busy, self._timeline_of_workers = False, batches.schedule.timeline
+        self._are_workers_busy, self._plan_of_workers = False, (batches.schedule.timeline, batches.assignment)
 
     def read(self, first: Position, end: int) -> Generator[Batch, None, None]:
         """Yield the batches from `first` up to the step `end` of its epoch."""
@@ -76,8 +76,9 @@ class BatchLoader(DataLoader[Batch]):
             # There is one set of workers, so a look at a batch in the midst of an epoch makes its own.
             yield from map(batches.__getitem__, _positions(first, end))
         else:
-            if self._timeline_of_workers is not batches.schedule.timeline:  # They have the one that they forked with.
-                self._iterator, self._timeline_of_workers = None, batches.schedule.timeline
+            plan = batches.schedule.timeline, batches.assignment
+            if self._plan_of_workers != plan:  # They have the one that they forked with.
+                self._iterator, self._plan_of_workers = None, plan
             self.sampler.first, self.sampler.end, self._are_workers_busy = first, end, True
             try:
                 yield from super().__iter__()

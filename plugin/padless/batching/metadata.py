@@ -35,7 +35,7 @@ class BatchMetadata:
     rank_loads: list[Load] | None = None  # What each rank holds, where that is known without asking them.
     counts: Counter[str] | None = None  # What was lost of rows that were tokenised just now, or with a skipped step.
     is_replica: bool = False  # Whether another rank has the same batch, and counts it.
-    is_skipped: bool = False  # Whether `skip_steps` names the batch's step.
+    is_skipped: bool = False  # Whether `skip_steps` names the batch's step, or the order leaves it empty.
     origins: np.ndarray | None = (
         None  # For each example of the whole batch, its `file` in its source, `row` and `start`.
     )

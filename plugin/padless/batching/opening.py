@@ -21,9 +21,8 @@ from padless.data.streamed import Streams
 from padless.data.unread_keys import warn_of_unread_keys
 from padless.order.mixed import MixedOrder
 from padless.order.order import Order
-from padless.order.shard_packs import ShardPacks
 from padless.order.shuffle import ShuffledOrder
-from padless.order.source_pool import SourcePool
+from padless.order.store_pool import StorePool
 from padless.util.errors import PadlessError
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def open_schedule(
     # An online loop opens rows in memory for every batch of rollouts.
     wrapped = Tokenizer(tokenizer) if config.dataset.rows is None else reused_tokenizer(tokenizer)
     if config.dataset.is_streamed:
-        keys, earlier = config.dataset, reopened and reopened.dataset
+        keys, earlier = config.dataset, reopened and reopened.present_dataset
         rows = earlier.rows if isinstance(earlier, Streams) else StreamRows(keys.stream_keys().values(), keys.cache)
         dataset, order = _open_streams(config, wrapped, rows, batch_size, may_download=may_download)
     else:
@@ -96,7 +95,7 @@ def _open_datasets(config: LoaderConfig, tokenizer: Tokenizer) -> list[Dataset]:
 
 def _order_for(dataset: ConcatDataset, config: LoaderConfig, tokenizer: Tokenizer, batch_size: int) -> Order:
     if dataset.is_tokenised:
-        return MixedOrder.first(SourcePool(config, tokenizer, dataset), batch_size)
+        return MixedOrder.first(StorePool(config, tokenizer, dataset), batch_size)
     return ShuffledOrder(len(dataset), config.seed if config.dataset.shuffle else None)
 
 
@@ -104,15 +103,16 @@ def _open_streams(
     config: LoaderConfig, tokenizer: Tokenizer, rows: StreamRows, batch_size: int, *, may_download: bool
 ) -> tuple[ConcatDataset, Order]:
     keys = config.dataset
-    from padless.order.streams import PackedStreamOrder, StreamOrder  # Streaming is optional, and slow to import.
+    # Streaming is optional, and slow to import.
+    from padless.order.stream_pool import StreamPool, packs_of
+    from padless.order.streams import PackedStreamOrder, StreamOrder
 
     warn_of_unread_keys([(keys, rows.inputs)])
     check_separators(keys, tokenizer, rows.inputs)
-    dataset = Streams(keys, rows, encoder_for(keys, tokenizer), may_download=may_download)
-    if not keys.packing:
-        return dataset, StreamOrder(config, rows.rows_per_shard, batch_size)
-    packs = [
-        ShardPacks(store, rows_per_shard, keys.max_seq_len)
-        for store, rows_per_shard in zip(dataset.stores(), rows.rows_per_shard, strict=True)
-    ]
-    return dataset, PackedStreamOrder(config, packs, batch_size)
+    encoder = encoder_for(keys, tokenizer)
+    dataset = Streams(list(keys.stream_keys()), keys, rows, encoder, may_download=may_download)
+    if not (config.keys.evaluation or keys.keeps_mix_fixed):
+        return dataset, MixedOrder.first(StreamPool(config, encoder, dataset), batch_size)
+    if keys.packing:
+        return dataset, PackedStreamOrder(config, packs_of(dataset, keys), batch_size)
+    return dataset, StreamOrder(config, rows.rows_per_shard, batch_size)

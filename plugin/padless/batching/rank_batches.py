@@ -12,11 +12,12 @@ import torch
 
 from padless.batching.assignment import assignment_for
 from padless.batching.collators import Collator, collator_factory, filler
+from padless.batching.cost import Cost, cost_of_model
+from padless.batching.data_check import check_data, weights_need_flat_rows
 from padless.batching.distributed import all_finish_together, has_peers
 from padless.batching.earlier_rules import corrected_row_error, corrections_in, hashes_whole_rows
 from padless.batching.fed_model import FedModel, default_model
 from padless.batching.fingerprint import RULES
-from padless.batching.first_rows import check_first_rows
 from padless.batching.flat import LOSS_WEIGHTS, Batch, is_flat
 from padless.batching.layout import LayoutOptions
 from padless.batching.metadata import METADATA, BatchMetadata
@@ -29,7 +30,6 @@ from padless.config.loader import LoaderConfig
 from padless.data.examples.columns import SequenceColumns
 from padless.data.examples.encoded import Example
 from padless.data.leaks import ReadFiles, common_files, files_of
-from padless.data.warnings import check_weight_fields, store_warnings
 from padless.util.errors import PadlessError, warn_once
 from padless.util.json_value import JsonValue
 
@@ -81,13 +81,6 @@ def _token_weights(sequence: Example) -> np.ndarray:
     return np.ones(len(sequence.tokens), np.float32) if sequence.weights is None else sequence.weights
 
 
-def weights_need_flat_rows() -> PadlessError:
-    return PadlessError(
-        "Some rows or turns have a weight other than 0 and 1, which a padded batch cannot carry to the loss. Use "
-        "`collator: padding_free`, or remove those weights."
-    )
-
-
 class RankBatches(torch.utils.data.Dataset[Batch]):
     """Gives this rank's batch of any step. All ranks make one together.
 
@@ -114,7 +107,8 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
         with all_finish_together() if world_size > 1 else contextlib.nullcontext():
             self.schedule = open_schedule(config, tokenizer, global_batch_size)
         self.schedule.dataset.start("evaluation" if config.keys.evaluation else "training")
-        self._check_data()
+        for warning in check_data(self.schedule, config):
+            warn_once(warning)
         self.keeps_groups_whole = self.schedule.dataset.keeps_groups_whole
         self.assignment = assignment_for(config, self.schedule, self.data_ranks, can_ask_ranks=has_peers())
         self.split = Splitter(
@@ -135,7 +129,7 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
     def __getitem__(self, position: Position) -> Batch:
         batch = self.of_rank(self.data_rank, position)
         metadata: BatchMetadata = batch[METADATA]
-        metadata.is_replica, metadata.is_skipped = self._replica > 0, position in self.schedule.timeline.skipped
+        metadata.is_replica, metadata.is_skipped = self._replica > 0, self.schedule.is_left_out(position)
         if self.data_ranks == 1:  # There is nobody to ask.
             metadata.rank_loads, metadata.step = [], metadata.own_counts
         return batch
@@ -181,6 +175,13 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
             return model.layout_options()
         keys = self.config.keys
         return LayoutOptions(bool(keys.share_prefixes)) if keys.given("share_prefixes") else None
+
+    def balance_for(self, model_config: Mapping[str, JsonValue]) -> None:
+        """Balance ranks by the work of this model from now on. All ranks call this before the same step."""
+        cost = cost_of_model(model_config, self.config.dataset.max_seq_len)
+        if cost != self.assignment.cost:
+            with self._lock:
+                self._assign_by(cost)
 
     def save_state(self, position: Position) -> LoaderState:
         """Return the state that resumes at this step."""
@@ -230,19 +231,10 @@ class RankBatches(torch.utils.data.Dataset[Batch]):
                 config, self.tokenizer, earlier.batch_size, may_download=True, reopened=earlier
             )
             self.schedule.set_length(earlier.duration, earlier.subset)
-            self.assignment = assignment_for(config, self.schedule, self.data_ranks, can_ask_ranks=has_peers())
+            self._assign_by(self.assignment.cost)
+
+    def _assign_by(self, cost: Cost) -> None:
+        self.assignment = assignment_for(self.config, self.schedule, self.data_ranks, cost, can_ask_ranks=has_peers())
 
     def _collate(self, examples: list[Example], sources: list[int], epoch: int) -> Batch:
         return make_batch(examples, sources, self.collator, epoch, keeps_groups_whole=self.keeps_groups_whole)
-
-    def _check_data(self) -> None:
-        dataset, keys = self.schedule.dataset, self.config.dataset
-        if not dataset.is_tokenised:
-            check_first_rows(self.schedule, keys)
-        if dataset.is_tokenised or keys.packing:  # Otherwise rows are met only as they are read.
-            check_weight_fields(dataset.stores(), [source.dataset for source in self.config.sources])
-            for store in dataset.stores():
-                for warning in store_warnings(store, keys):
-                    warn_once(warning)
-                if self.config.is_padded and store.counts["weighted_replies"]:
-                    raise weights_need_flat_rows()

@@ -5,11 +5,9 @@ import heapq
 
 import numpy as np
 
+from padless.batching.cost import COST_UNITS, DEFAULT_COST, Cost
 from padless.batching.prefixes import LEAST_SAVING, Forest
 from padless.util.errors import PadlessError
-
-# The length at which attention costs as much as the rest of the model: 7,800 for SmolLM2-135M, more for larger ones.
-_ATTENTION_BREAKS_EVEN = 8192
 
 _MOST_TRADES = 32
 _TRADING_PARTNERS = 8  # The slowest rank tries this many of the fastest.
@@ -26,11 +24,6 @@ def count_data_ranks(world_size: int, replication: int) -> int:
     return world_size // replication
 
 
-def cost(lengths: np.ndarray) -> np.ndarray:
-    """Return the work of each sequence, in units of one token without attention."""
-    return lengths * (1 + lengths / _ATTENTION_BREAKS_EVEN)
-
-
 def assign_ranks(
     lengths: np.ndarray,
     packs: np.ndarray,
@@ -39,6 +32,7 @@ def assign_ranks(
     packs_per_rank: int | None,
     tokens_per_rank: int,
     forest: Forest | None = None,
+    cost: Cost = DEFAULT_COST,
 ) -> np.ndarray:
     """Assign the sequences of one step to ranks, so that the slowest rank has little work.
 
@@ -50,6 +44,7 @@ def assign_ranks(
         tokens_per_rank: The most tokens that a trade of single sequences may leave on a rank.
         forest: The sequences' common prefixes. Sequences that share one then stay together where that is faster,
             whatever the two limits.
+        cost: The work of a sequence under the model.
 
     Returns:
         The rank of each sequence.
@@ -66,16 +61,16 @@ def assign_ranks(
     if forest is None or forest.saving <= LEAST_SAVING:
         return ranks
 
-    candidates = [_cut_into_runs(forest, world_size), by_pack]
-    loads = [_highest_load(forest, candidate) for candidate in candidates]
-    load_to_beat = _highest_load(forest, ranks) if has_packs_of_several else loads[1]
+    candidates = [_cut_into_runs(forest, world_size, cost), by_pack]
+    loads = [_highest_load(forest, candidate, cost) for candidate in candidates]
+    load_to_beat = _highest_load(forest, ranks, cost) if has_packs_of_several else loads[1]
     common_cost = float(cost(forest.common[1:].min()))
     if common_cost:
         # Where little else is shared, a rank's work is what its sequences add to the prefix that all have.
         added_costs = np.bincount(pack_index, costs - common_cost)
         if common_cost + added_costs.sum() / world_size < min(loads):
             candidates.append(_longest_first(added_costs, world_size, None)[pack_index])
-            loads.append(_highest_load(forest, candidates[-1]))
+            loads.append(_highest_load(forest, candidates[-1], cost))
     if min(loads) < (1 - LEAST_SAVING) * load_to_beat:
         return candidates[np.argmin(loads)]
     return ranks
@@ -87,7 +82,7 @@ def sequences_by_rank(ranks: np.ndarray, world_size: int) -> list[np.ndarray]:
     return np.split(np.argsort(ranks, kind="stable"), ends[:-1])
 
 
-def _highest_load(forest: Forest, ranks: np.ndarray) -> float:
+def _highest_load(forest: Forest, ranks: np.ndarray, cost: Cost) -> float:
     """Return the work of the slowest rank, when each rank computes its common prefixes once."""
     order, lengths, common = forest.grouped(ranks)
     return float(np.bincount(ranks[order], cost(lengths) - cost(common)).max())
@@ -98,7 +93,7 @@ def _longest_first(costs: np.ndarray, world_size: int, most_packs: int | None) -
     order = np.argsort(-costs, kind="stable")
     # An entry of the heap is one integer, `load * world_size + rank`, since tuples are slower to compare.
     heap = list(range(world_size))
-    increments = ((costs[order] * _ATTENTION_BREAKS_EVEN).astype(np.int64) * world_size).tolist()
+    increments = [int(units) * world_size for units in (costs[order] * COST_UNITS).tolist()]
     if most_packs is None:
         chosen_entries = [heapq.heapreplace(heap, heap[0] + increment) for increment in increments]
     else:
@@ -117,10 +112,7 @@ def _longest_first(costs: np.ndarray, world_size: int, most_packs: int | None) -
 
 
 def _trade(ranks: np.ndarray, costs: np.ndarray, lengths: np.ndarray, world_size: int, capacity: int) -> np.ndarray:
-    """Let the slowest rank trade sequences with a fast one while that helps, since full packs differ in attention.
-
-    Costs are multiples of a power of two, so their sums are exact and every rank reaches the same assignment.
-    """
+    """Let the slowest rank trade sequences with a fast one while that helps, since full packs differ in attention."""
     for _ in range(_MOST_TRADES):
         if not _trade_once(ranks, costs, lengths, world_size, capacity):
             break
@@ -159,7 +151,7 @@ def _offer(sequences: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return by_length[np.arange(_OFFERED_PER_RANK) * (len(sequences) - 1) // (_OFFERED_PER_RANK - 1)]
 
 
-def _cut_into_runs(forest: Forest, world_size: int) -> np.ndarray:
+def _cut_into_runs(forest: Forest, world_size: int, cost: Cost) -> np.ndarray:
     """Cut the forest's order into a run for each rank, as evenly as can be, and return the rank of each sequence.
 
     A run computes its first sequence in full. The least load that lets the runs cover all is found by bisection.

@@ -1,10 +1,9 @@
 """The schedule: which places of the order make each step, given batch sizes, stages, skips and resumes."""
 
 import json
-from collections.abc import Sequence
 from functools import cached_property
 
-from padless.batching.fingerprint import Settings, settings_of
+from padless.batching.fingerprint import BATCH_SIZE, DATA, Settings, settings_of
 from padless.batching.history import History, PlannedStage
 from padless.batching.timeline import Position, Stage, Timeline
 from padless.batching.token_clock import TokenClock
@@ -80,12 +79,21 @@ class Schedule:
         mixtures = self._history.mixtures[: stages[-1].mixture + 1]
         return self._history.model_copy(update={"stages": stages, "skipped_steps": skipped, "mixtures": mixtures})
 
-    def history_of_version_1(self, batch_size: int, joint_digest: str, passes: Sequence[float]) -> History:
-        """Make up the history of a checkpoint of version 1, whose run had one stage."""
-        history = History(stages=[Stage(Position(), 0, batch_size)])
-        if isinstance(self.order, MixedOrder):
-            return _with_mixtures_of(history, self.order.of_version_1(joint_digest, passes, batch_size))
-        return history
+    def completed(self, past: History | None, settings: Settings) -> History:
+        """Make up what an early checkpoint lacks, from its settings: its history, or the mixture of its streams."""
+        past = past or History(stages=[Stage(Position(), 0, settings[BATCH_SIZE])])
+        if isinstance(self.order, MixedOrder) and not past.mixtures:
+            order = self.order.of_unlisted(settings.get(DATA, ""), settings, past.stages[0].batch_size)
+            return _with_mixtures_of(past, order)
+        return past
+
+    def is_left_out(self, position: Position) -> bool:
+        """Tell whether a step is skipped, or has only the empty place at the end of its epoch."""
+        timeline = self.timeline
+        if position in timeline.skipped:
+            return True
+        is_last = position.step == timeline.steps_in(position.epoch) - 1
+        return is_last and timeline.first_place(position) >= self.order.filled_places(position.epoch)
 
     def mixture_changes(self, past: History) -> list[str]:
         """List how the config's sources, shares and planned stages differ from those at the end of a history."""
@@ -116,8 +124,8 @@ class Schedule:
         """Keep a history up to this step, and plan the rest of the run from the config."""
         if isinstance(self.order, MixedOrder) and not past.mixtures:
             raise PadlessError(
-                "This checkpoint is from padless 0.1, which did not list its sources, and one of them is neither in "
-                "the YAML nor in the cache. Resume once with the old data, save a checkpoint, and change it then."
+                "This checkpoint is from an earlier padless, which did not list its sources, and one of them cannot be "
+                "found. Resume once with the old data, save a checkpoint, and change it then."
             )
         self._past, self.resumed_at = past, position
         stages = [stage._replace(subset=self.subset) if stage.subset is None else stage for stage in past.stages]
@@ -193,7 +201,9 @@ class Schedule:
             order = self._mixed.with_present_sources()
         history = _with_mixtures_of(past, order).model_copy(update={"planned_stages": self._planned_stages})
         if has_new_mixture or self._has_other_steps():
-            tokens = TokenClock(self.timeline, self._mixed).tokens_before(position, may_count=True)
+            tokens = 0
+            if self._mixed.pool.knows_lengths:
+                tokens = TokenClock(self.timeline, self._mixed).tokens_before(position, may_count=True)
             self._add_stage(position, history, tokens)
         else:
             self._follow(history)
@@ -210,18 +220,31 @@ class Schedule:
         times = [Time(0, "ba") if stage.at in begun else self._in_steps_or_tokens(stage.time) for stage in stages]
         counts_tokens, latest = any(time and time.unit == "tok" for time in times), steps_done
         first = self._history.mixtures[-1].stages_begun
+        if first == len(stages):
+            return
+        order, last_stage = self._mixed, self._history.stages[-1]
+        if counts_tokens and not order.pool.knows_lengths:
+            last_stage = last_stage._replace(tokens=order.tokens_before(last_stage.start.epoch, last_stage.place))
+            warn_once("The steps of stages in tokens are estimated from a sample of rows. `padless plan` lists them.")
+        # Each stage is planned from the one before it alone, so that the time does not grow with their number.
+        timeline, order = self.timeline.going_on_with(last_stage, order.size), order.latest()
+        all_stages, mixtures = list(self._history.stages), list(self._history.mixtures)
         for stage, time in zip(stages[first:], times[first:], strict=True):
             if time is None:
-                return
-            clock = TokenClock(self.timeline, self._mixed)
-            steps = clock.steps_until(int(time.amount)) if time.unit == "tok" else int(time.amount)
+                break
+            clock = TokenClock(timeline, order) if counts_tokens or order.pool.knows_lengths else None
+            steps = clock.steps_until(int(time.amount)) if clock and time.unit == "tok" else int(time.amount)
             if latest > max(steps, steps_done):
                 warn_once(f"The stage at {stage.at} comes before the one above it, which so gets no step.")
             latest = max(steps, latest)
-            position = self.timeline.position(latest)
-            order = self._mixed.reweighted(position.epoch, self.timeline.first_place(position), stage.weights)
-            tokens = clock.tokens_before(position, may_count=counts_tokens)
-            self._add_stage(position, _with_mixtures_of(self._history, order), tokens)
+            position = timeline.position(latest)
+            place = timeline.first_place(position)
+            tokens = clock.tokens_before(position, may_count=counts_tokens) if clock else 0
+            order = order.reweighted(position.epoch, place, stage.weights).latest()
+            all_stages.append(Stage(position, place, self.batch_size, len(mixtures), tokens, self.subset))
+            mixtures.append(order.mixtures[-1])
+            timeline = timeline.going_on_with(all_stages[-1], order.size)
+        self._follow(self._history.model_copy(update={"stages": all_stages, "mixtures": mixtures}))
 
     def _in_steps_or_tokens(self, time: Time) -> Time | None:
         """Convert a time to `ba` or `tok`, or return None while it depends on a duration that is not known."""

@@ -14,7 +14,6 @@ from padless.batching.fingerprint import (
     HOLDOUT_BY,
     ORDER,
     RULES,
-    SHARDS,
     Settings,
     setting_changes,
     shard_changes,
@@ -28,6 +27,7 @@ from padless.data.lazy import PREPROCESSING_VALUES
 from padless.order.changes import change
 from padless.order.mixed import MixedOrder
 from padless.order.order import ORDER_VERSION
+from padless.order.source_pool import SHARDS
 from padless.util.disk import digest
 from padless.util.errors import PadlessError, warn_once
 
@@ -86,15 +86,14 @@ class SavedRun:
     @cached_property
     def history(self) -> History:
         saved = self.fingerprint
-        if HISTORY not in saved:
-            return self._schedule.history_of_version_1(saved[BATCH_SIZE], saved.get(DATA, ""), saved.get("mix", ()))
         try:
-            return History.model_validate(saved[HISTORY])
+            history = History.model_validate(saved[HISTORY]) if HISTORY in saved else None
         except ValidationError as error:
             fault = error.errors()[0]
             if fault["type"] == "extra_forbidden":
                 raise _unknown_field(".".join(map(str, (HISTORY, *fault["loc"])))) from None
             raise PadlessError(f"The saved history of the run is damaged: {fault['msg']}.") from None
+        return self._schedule.completed(history, saved)
 
     @cached_property
     def corrections(self) -> Corrections:
@@ -106,10 +105,15 @@ class SavedRun:
     def changes(self, batch_size_key: str = "global_train_batch_size") -> Changes:
         """Compare the saved run with the present one."""
         saved, schedule = self.fingerprint, self._schedule
-        # A mixed order compares its sources one by one.
-        ignored = (BATCH_SIZE, DATA, "mix", HOLDOUT_BY) if isinstance(schedule.order, MixedOrder) else (BATCH_SIZE,)
-        refused = setting_changes(saved, schedule.settings, (*ignored, PREPROCESSING_VALUES))
-        refused = refused or shard_changes(saved, schedule.settings, schedule.dataset)
+        ignored = [BATCH_SIZE, PREPROCESSING_VALUES]
+        is_mixed = isinstance(schedule.order, MixedOrder)
+        if is_mixed:  # It compares its sources one by one.
+            ignored += [DATA, "mix"] if self._keys.is_streamed else [DATA, "mix", HOLDOUT_BY]
+        if is_mixed and self._keys.is_streamed and None in (saved.get("seed"), schedule.settings["seed"]):
+            ignored.append("seed")  # Without `shuffle` it counts only under some weights, and the history has it.
+        refused = setting_changes(saved, schedule.settings, ignored)
+        if not (refused or is_mixed):
+            refused = shard_changes(saved, schedule.settings, schedule.dataset)
         unknown = saved.keys() - {*schedule.settings, *_OPTIONAL_KEYS}
         if saved.get(RULES, 0) > RULES_VERSION:
             unknown.add(RULES)
@@ -140,7 +144,7 @@ class SavedRun:
         saved, schedule = self.fingerprint, self._schedule
         changes = schedule.mixture_changes(self.history)
         if not schedule.dataset.is_tokenised:
-            return [describe(self.corrections.causes)] if self.corrections.causes else []
+            return [*changes, describe(self.corrections.causes)] if self.corrections.causes else changes
         if changes and saved[DATA] != schedule.settings[DATA] and has_earlier_rules(saved):
             causes = "; ".join(self.corrections.causes) or "see CHANGELOG.md"
             changes.append(
@@ -163,8 +167,8 @@ def load_state(state: object, schedule: Schedule, keys: DatasetConfig, wording: 
     if changes.refused:
         raise PadlessError(
             f"This checkpoint cannot resume in the same order, since these have changed:{listed}\nRestore them. "
-            "`on_change: continue` serves only another batch size, and with prepared data other weights or sources. "
-            f"{afresh}"
+            "`on_change: continue` serves only another batch size, and other weights, `sources` or `streams`. Streams "
+            f"need the default `batching_method` and `sampling_method` for that. {afresh}"
         )
     if changes.continuable and keys.on_change != "continue":
         raise PadlessError(

@@ -18,6 +18,7 @@ from padless.batching.state import LoaderState, Wording
 from padless.batching.step import Cursor, Offer, Step
 from padless.batching.timeline import Position
 from padless.config.arguments import DatasetKeys, LoaderArguments
+from padless.config.keys import check_count
 from padless.config.loader import KINDS, parse_loader
 from padless.config.times import parse_duration
 from padless.util.errors import PadlessError, briefly, suggest
@@ -45,7 +46,7 @@ class Steps:
         rank: This process's data-parallel rank. By default, that of torch's process group.
         world_size: The number of data-parallel ranks, likewise. Give it together with `rank`.
         model: The `FlatModel` that is fed, which says whether prefixes will be shared. By default, the one that was
-            made or run last.
+            made or run last. Only a model that is given here sets the cost by which ranks are balanced.
         max_duration: The length of the run, such as `"2ep"`. Only a stage at a fraction of the run needs it.
         **keys: The loader's own keys, such as `seed`, `num_workers` and `evaluation`.
 
@@ -75,12 +76,14 @@ class Steps:
         if not isinstance(kind, str) or kind not in KINDS:
             raise PadlessError(f"There is no kind of data named {briefly(kind)}. {suggest(kind, KINDS)}")
         rank, world_size = _checked_ranks(rank, world_size)
-        _check_count("global_batch_size", global_batch_size)
+        check_count("`global_batch_size`", global_batch_size)
         self._microbatch_size = global_batch_size if microbatch_size is None else microbatch_size
-        _check_count("microbatch_size", self._microbatch_size)
+        check_count("`microbatch_size`", self._microbatch_size)
         self._model = None if model is None else _fed_model_in(model)
         self._config = parse_loader(KINDS[kind], {"dataset": dataset, **keys}, "Steps")
         self.batches = RankBatches(self._config, tokenizer, global_batch_size, rank, world_size)
+        if self._model:
+            self.batches.balance_for(self._model.config_values())
         self.batches.schedule.set_length(parse_duration(max_duration), 0)
         self.batches.schedule.require_duration()
         self._loader = BatchLoader(self.batches, StepSampler(self.batches))
@@ -158,17 +161,12 @@ class Steps:
         return with_metadata(batch, step=step, rank_loads=[self.batches.split.load_of(other) for other in batches])
 
 
-def _check_count(name: str, value: object) -> None:
-    if type(value) is not int or value < 1:
-        raise PadlessError(f"`{name}` must be a whole number from 1, not {briefly(value)}.")
-
-
 def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
         return rank_and_world_size()
     if rank is None or world_size is None:
         raise PadlessError("Give both `rank` and `world_size`, or neither.")
-    _check_count("world_size", world_size)
+    check_count("`world_size`", world_size)
     if rank not in range(world_size):
         raise PadlessError(f"`rank` must be from 0 to {world_size - 1}, not {rank!r}.")
     return rank, world_size

@@ -37,7 +37,11 @@ class StepRange(NamedTuple):
 
 
 class Timeline:
-    """The steps of a run. It never changes. `skipped` holds step numbers, from 1."""
+    """The steps of a run. It never changes. `skipped` holds step numbers, from 1.
+
+    It may leave out a run's first stages. `steps_before_first_epoch` then counts the steps before the epoch in which
+    its own first stage begins.
+    """
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Timeline:
         *,
         drop_last: bool = False,
         skipped: Sequence[int] = (),
+        steps_before_first_epoch: int = 0,
     ) -> None:
         self.stages, self.epoch_size, self._drop_last = list(stages), epoch_size, drop_last
         self._starts = [stage.start for stage in stages]
@@ -57,10 +62,21 @@ class Timeline:
                 f"The data fills {epoch_size(self._era_epochs[-1])} of the {stages[-1].batch_size} places in one step, "
                 "so `drop_last: true` leaves nothing to train on. Set `drop_last: false`, or lower the batch size."
             )
-        self._steps_before_era = [0]
+        self._steps_before_era = [steps_before_first_epoch]
         for epoch, next_era in itertools.pairwise(self._era_epochs):
             self._steps_before_era.append(self._steps_before_era[-1] + (next_era - epoch) * self.steps_in(epoch))
-        self.skipped = {self.position(number - 1) for number in skipped}
+        self._skipped_numbers = [number for number in skipped if number > steps_before_first_epoch]
+        self.skipped = {self.position(number - 1) for number in self._skipped_numbers}
+
+    def going_on_with(self, stage: Stage, epoch_size: Callable[[int], int]) -> "Timeline":
+        """Return the timeline from a stage on that begins in this one's last. It takes no time for earlier stages."""
+        return Timeline(
+            [stage],
+            epoch_size,
+            drop_last=self._drop_last,
+            skipped=self._skipped_numbers,
+            steps_before_first_epoch=self.steps_before(Position(stage.start.epoch, 0)),
+        )
 
     @property
     def is_regular(self) -> bool:

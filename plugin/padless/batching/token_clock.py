@@ -44,7 +44,8 @@ class TokenClock:
         examples_per_step = self._order.indices_per_place() * self._places_per_step
         shares, missing = self._order.mixtures[-1].shares, self._order.missing_sources
         return (
-            steps * examples_per_step <= _MOST_COUNTED_EXAMPLES
+            self._order.pool.knows_lengths
+            and steps * examples_per_step <= _MOST_COUNTED_EXAMPLES
             and self._timeline.position(steps).epoch <= _MOST_COUNTED_EPOCHS
             and not any(share.passes for source, share in enumerate(shares) if source in missing)
         )

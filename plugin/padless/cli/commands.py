@@ -1,29 +1,27 @@
 """What each command does. Each returns its result for `--json`, and the same as lines of text."""
 
+import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from padless.cli.host import Host
-from padless.cli.runs import loader_config, open_run
+from padless.cli.runs import open_run
 from padless.cli.saved_runs import has_holdout_of_whole_rows, run_folder, with_history
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import ScoringKeys
 from padless.data.examples.encoded import TOKEN_ENTRIES
-from padless.data.leaks import check_holdout, files_of
 from padless.evaluation.predictions import score_file
 from padless.reports import plots, printing, provenance
-from padless.reports.architecture import architecture_warnings
-from padless.reports.dry_run import dry_run
 from padless.reports.loss_files import read_losses
 from padless.reports.losses import loss_lines, survey, with_text
-from padless.reports.overlap import find_overlap, overlap_lines, overlap_warnings
+from padless.reports.overlap import find_overlap, overlap_lines
 from padless.reports.run import Run
 from padless.reports.stages import stage_report
 from padless.util.errors import PadlessError, counted
 
 Outcome = tuple[object, Iterable[str]]
-_MOST_ROWS_COMPARED_UNASKED = 1_000_000
 
 
 def train(options: Namespace, host: Host) -> Outcome:
@@ -46,14 +44,12 @@ def prepare(options: Namespace, host: Host) -> Outcome:
 
 
 def plan(options: Namespace, host: Host) -> Outcome:
-    config = _yaml(options, host)
-    run = _chosen_run(config, options)
-    if not _is_remote(run):
-        run.dataset.stores()  # Local data is measured unasked.
-    report = dry_run(run, options.rows or (10_000 if options.json else 10))
-    report["warnings"] += architecture_warnings(config.get("model") or {}, is_flat=not run.config.is_padded)
-    if not (options.loader or _is_remote(run)):
-        report["warnings"] += _compare_with_eval_loaders(run, config, report["rows"])
+    from padless.cli import plan as planning  # It imports torch, which the other reports do without.
+
+    config, most_listed = _yaml(options, host), options.rows or (10_000 if options.json else 10)
+    report = planning.plan(
+        config, options.loader, options.world_size, options.checkpoint, most_listed, is_exact=options.exact
+    )
     if options.plot:
         plots.plot_plan(report, options.plot)
     return report, printing.plan_lines(report)
@@ -63,7 +59,9 @@ def overlap(options: Namespace, host: Host) -> Outcome:
     config = _yaml(options, host)
     training = open_run(config, config.roles("train")[0], 1, may_download=True)
     most_listed = options.rows or (10_000 if options.json else 20)
-    report = find_overlap(training, _eval_runs(config, may_download=True), most_listed)
+    roles = [role for role in config.roles(None) if role != "train"]
+    evaluations = {role: open_run(config, role, 1, may_download=True) for role in roles}
+    report = find_overlap(training, evaluations, most_listed)
     return report, overlap_lines(report)
 
 
@@ -102,6 +100,7 @@ def losses(options: Namespace, host: Host) -> Outcome:
 
 
 def score(options: Namespace, host: Host) -> Outcome:
+    sys.path.append(os.getcwd())  # As for the other commands, so that a metric can be `module:function`.
     keys = ScoringKeys.parse({"answer_pattern": options.answer_pattern, "group_by": options.group_by}, "score")
     scores = score_file(options.predictions, options.metrics, keys)
     return scores, printing.score_lines(scores)
@@ -153,25 +152,3 @@ def _yaml(options: Namespace, host: Host) -> TrainingYaml:
 def _chosen_run(config: TrainingYaml, options: Namespace) -> Run:
     run = open_run(config, config.roles(options.loader or "train")[0], options.world_size)
     return with_history(run, config, options.checkpoint)
-
-
-def _compare_with_eval_loaders(run: Run, config: TrainingYaml, row_count: int) -> list[str]:
-    """Refuse a `holdout` that does not match, and warn of rows that training and evaluation both have."""
-    try:
-        eval_runs = {role: other for role, other in _eval_runs(config).items() if not _is_remote(other)}
-    except PadlessError as error:
-        return [f"An eval loader cannot be read: {error}"]
-    trained = files_of(loader_config(config, "train"), run.dataset)
-    for role, other in eval_runs.items():
-        check_holdout(trained, files_of(other.config, other.dataset), f"The loader `{role}`")
-    return overlap_warnings(run, eval_runs) if row_count <= _MOST_ROWS_COMPARED_UNASKED else []
-
-
-def _eval_runs(config: TrainingYaml, *, may_download: bool = False) -> dict[str, Run]:
-    roles = [role for role in config.roles(None) if role != "train"]
-    return {role: open_run(config, role, 1, may_download=may_download) for role in roles}
-
-
-def _is_remote(run: Run) -> bool:
-    keys = run.config.dataset
-    return keys.is_streamed and any(stream.remote for stream in keys.stream_keys().values())

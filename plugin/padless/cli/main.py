@@ -51,7 +51,8 @@ def _parser() -> argparse.ArgumentParser:
 
     command("train", "Train on plain Composer. Start it as `composer -m padless train`.", has_loader=False)
     command("prepare", "Tokenise the data ahead of training.")
-    plan = command("plan", "Count a run's steps and tokens, without running it.")
+    plan = command("plan", "Check a run, and count its steps and tokens, without training.")
+    plan.add_argument("--exact", action="store_true", help="tokenise all of lazy or streamed data, not a sample")
     plan.add_argument("--rows", type=_positive, metavar="N", help="list this many truncated, dropped and skipped rows")
     plan.add_argument("--plot", metavar="FILE", help="draw lengths, what is truncated, and the mix over time")
     show = command("show", "List the sequences of a step.")

@@ -41,7 +41,7 @@ def load_model(keys: ModelKeys, *, has_weights: bool = True) -> PreTrainedModel:
 
     Without `has_weights`, the weights are on the meta device, for FSDP to fill.
     """
-    _lora_config(keys)  # A wrong key fails before the model loads.
+    lora_config_of(keys)  # A wrong key fails before the model loads.
     try:
         with explain_remote_code(keys.pretrained_model_name_or_path, "model.trust_remote_code"):
             model = _load_base_model(keys, has_weights=has_weights)
@@ -60,7 +60,7 @@ def _hub_options(keys: ModelKeys) -> HubOptions:
 
 def with_adapter(model: PreTrainedModel, keys: ModelKeys) -> PreTrainedModel:
     """Wrap the model in the saved or new LoRA adapter that the keys ask for, if any."""
-    lora_config, dtype = _lora_config(keys), model.dtype
+    lora_config, dtype = lora_config_of(keys), model.dtype
     if keys.pretrained_lora_id_or_path:
         from peft import PeftModel
 
@@ -113,7 +113,7 @@ def _attention(keys: ModelKeys) -> str:
     return name
 
 
-def _lora_config(keys: ModelKeys) -> LoraConfig | None:
+def lora_config_of(keys: ModelKeys) -> LoraConfig | None:
     """Check `peft_config`, and return it as PEFT takes it."""
     if keys.peft_config or keys.pretrained_lora_id_or_path:
         require("peft", "LoRA", extra="lora")

@@ -11,7 +11,7 @@ from padless.util.errors import PadlessError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from padless.config.values import YamlValue
+    from padless.config.values import YamlMapping, YamlValue
 
 # Foundry reshapes the rows of these data sets unasked, with functions that it alone has.
 _RESHAPED_BY_FOUNDRY = {
@@ -28,6 +28,9 @@ _RESHAPED_BY_FOUNDRY = {
 
 class HostRegistry:
     """A host looks up a YAML's code, tokenizer and preprocessing with these methods. These need only padless-core."""
+
+    def check(self, config: YamlMapping) -> None:
+        """Refuse the keys that training would, of those that the host reads itself, such as `optimizer`."""
 
     def run_code(self, path: str) -> None:
         """Run one of the files in `code_paths`."""

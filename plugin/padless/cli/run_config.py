@@ -5,6 +5,7 @@ A loader's role is `train`, `eval` or, for one of a list of eval loaders, `eval/
 
 import os
 from collections.abc import Mapping
+from fnmatch import fnmatch
 
 from padless.cli.registry import HostRegistry
 from padless.config.evaluation import CALLBACK_NAME
@@ -46,6 +47,11 @@ def run_keys(config: Mapping[str, YamlValue], role: str) -> YamlMapping:
     if config.get("seed") is not None:
         keys["seed"] = config["seed"]
     return keys
+
+
+def ignores_data_state(config: Mapping[str, YamlValue]) -> bool:
+    """Tell whether `load_ignore_keys` keeps a checkpoint's place in the data from being loaded."""
+    return any(fnmatch("state/dataset_state", pattern) for pattern in config.get("load_ignore_keys") or ())
 
 
 def parse(loader: Mapping[str, YamlValue], where: str, host: HostRegistry) -> LoaderConfig:

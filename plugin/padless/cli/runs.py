@@ -6,6 +6,7 @@ from padless.batching.opening import open_schedule
 from padless.batching.ranks import count_data_ranks
 from padless.cli.run_config import key_of, loaders_of, parse, run_keys
 from padless.cli.training_yaml import TrainingYaml
+from padless.config.keys import check_count
 from padless.config.loader import LoaderConfig
 from padless.config.times import parse_duration
 from padless.data.examples.tokenizer import Tokenizer
@@ -38,7 +39,8 @@ def _open_run(yaml: TrainingYaml, role: str, world_size: int, *, may_download: b
         rank_batch_size = yaml.get("device_eval_batch_size")
         if not rank_batch_size:
             rank_batch_size = min(microbatch_size or 1, _train_batch_size(yaml, world_size) // world_size)
-        schedule = open_schedule(config, yaml.tokenizer, int(rank_batch_size) * data_ranks, may_download=may_download)
+        rank_batch_size = check_count("`device_eval_batch_size`", int(rank_batch_size))
+        schedule = open_schedule(config, yaml.tokenizer, rank_batch_size * data_ranks, may_download=may_download)
         schedule.set_length(None, _subset(yaml, "eval_subset_num_batches"))
         return Run(config, Tokenizer(yaml.tokenizer), schedule, "1ep", data_ranks)
     batch_size, duration = _train_batch_size(yaml, world_size) // replication, yaml.get("max_duration") or "1ep"
@@ -54,9 +56,7 @@ def _subset(yaml: TrainingYaml, key: str) -> int:
 
 
 def _train_batch_size(yaml: TrainingYaml, world_size: int) -> int:
-    size = yaml.get("global_train_batch_size")
-    if not isinstance(size, int) or size < 1:
-        raise PadlessError(f"{yaml.path} needs `global_train_batch_size`, a whole number from 1.")
+    size = check_count(f"In {yaml.path}, `global_train_batch_size`", yaml.get("global_train_batch_size"))
     if size % world_size:
         raise PadlessError(f"`global_train_batch_size: {size}` cannot be divided among {world_size} ranks.")
     return size

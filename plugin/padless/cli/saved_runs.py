@@ -17,9 +17,11 @@ from padless.batching.opening import open_schedule
 from padless.batching.state import SavedRun
 from padless.batching.timeline import Position
 from padless.cli.checkpoints import loader_state_in
+from padless.cli.run_config import ignores_data_state
 from padless.cli.runs import loader_config
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.keys import as_dict
+from padless.config.values import YamlMapping
 from padless.data.sources.downloads import local_copy, names_in
 from padless.data.sources.versions import is_address
 from padless.order.order import ORDER_VERSION
@@ -34,7 +36,10 @@ def with_history(run: Run, config: TrainingYaml, checkpoint: str | None, *, has_
     if run.config.keys.evaluation:
         return run
     if checkpoint or config.saved_order:
-        match: tuple[Run, SavedRun] | None = _named_run(run, config, checkpoint)
+        state = loader_state_in(checkpoint, run.config.dataset.cache) if checkpoint else config.saved_order
+        match: tuple[Run, SavedRun] | None = _named_run(
+            run, checkpoint or config.path, state, may_change=bool(checkpoint)
+        )
     else:
         match = _latest_run_in(run_folder(config), run, has_trained=has_trained)
     if match is None:
@@ -43,6 +48,27 @@ def with_history(run: Run, config: TrainingYaml, checkpoint: str | None, *, has_
     saved.resume()
     run.schedule.reopen_past_sources()
     return dataclasses.replace(run, is_as_trained=True)
+
+
+def check_resumes(run: Run, config: YamlMapping) -> None:
+    """Refuse a run that cannot go on from the local checkpoint that `autoresume` or `load_path` would give it."""
+    run_name = str(config.get("run_name") or os.environ.get("RUN_NAME") or "")
+
+    def filled_in(path: str) -> str:
+        return path.replace("{run_name}", run_name).replace("{rank}", "0")
+
+    checkpoint = None
+    if config.get("autoresume") and config.get("save_folder"):
+        names = [config.get("save_latest_filename"), "latest-rank0.pt", "latest-sharded-rank0"]
+        paths = [filled_in(f"{config['save_folder']}/{name}") for name in names if name]
+        checkpoint = next(filter(os.path.exists, paths), None)
+    load_path = filled_in(str(config.get("load_path") or ""))
+    if not checkpoint and load_path and not is_address(load_path) and "{" not in load_path:
+        if not os.path.exists(load_path):
+            raise PadlessError(f"There is no checkpoint at {load_path}, which `load_path` names.")
+        checkpoint = None if config.get("load_weights_only") else load_path
+    if checkpoint and not ignores_data_state(config):
+        _named_run(run, checkpoint, loader_state_in(checkpoint, run.config.dataset.cache), may_change=True)
 
 
 def run_folder(config: TrainingYaml) -> str | None:
@@ -70,12 +96,11 @@ def has_holdout_of_whole_rows(config: TrainingYaml, checkpoint: str) -> bool:
     return False
 
 
-def _named_run(run: Run, config: TrainingYaml, checkpoint: str | None) -> tuple[Run, SavedRun]:
-    """An order file answers for its run or not at all. From a checkpoint, the run goes on as it would."""
-    keys, name = run.config.dataset, checkpoint or config.path
-    run, saved = _saved_run(name, loader_state_in(checkpoint, keys.cache) if checkpoint else config.saved_order, run)
+def _named_run(run: Run, name: str, state: JsonValue, *, may_change: bool) -> tuple[Run, SavedRun]:
+    """An order file answers for its run or not at all. From a checkpoint, it `may_change` as at a resume."""
+    run, saved = _saved_run(name, state, run)
     refused, continuable = saved.changes()
-    if not (checkpoint and keys.on_change == "continue"):
+    if not (may_change and run.config.dataset.on_change == "continue"):
         refused += continuable
     if refused:
         listed = "".join(f"\n  {change}" for change in refused)

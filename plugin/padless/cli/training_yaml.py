@@ -17,6 +17,7 @@ from padless.cli.registry import HostRegistry
 from padless.cli.run_config import LOADERS, key_of, loaders_of
 from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import PadlessError, suggest
+from padless.util.extensions import make_importable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -73,6 +74,7 @@ class TrainingYaml(Mapping[str, YamlValue]):
         self.host = host
         self._config = _load(path, overrides)
         sys.path.append(os.getcwd())  # As under `composer -m`, for `preprocessing_fn`.
+        make_importable(self.get("code_paths") or ())
         for code_path in self.get("code_paths") or ():
             _run_code(code_path, host)
 

@@ -3,12 +3,13 @@
 import codecs
 import datetime
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from padless.config.keys import Keys
+from padless.config.keys import LARGEST_COUNT, Keys
 from padless.config.options import Location, ReadOptions
 from padless.config.times import Time, parse_time
 from padless.config.values import YamlMapping, YamlValue
@@ -17,6 +18,8 @@ from padless.util.errors import warn_once
 from padless.util.templates import Template
 
 D = TypeVar("D", bound="DatasetConfig")
+
+LARGEST_WEIGHT = 1e30  # Sums and products of weights stay finite.
 
 _LAYOUT_COLUMNS = (
     *("prompt", "response", "completion", "instruction", "output", "query"),
@@ -51,13 +54,18 @@ class StreamingKeys(Keys):
     predownload: int | None = None
     cache_limit: int | str | None = None
     sampling_method: Literal["balanced", "fixed"] = "balanced"
-    sampling_granularity: int = Field(1, ge=1)
+    sampling_granularity: int = Field(1, ge=1, le=LARGEST_COUNT)
     partition_algo: Literal["relaxed", "orig"] = "relaxed"
     # Streaming's default is the number of nodes, which would tie the order to it.
     num_canonical_nodes: int = Field(1, ge=1)
     shuffle_algo: Literal["py1e", "py1br", "py1s", "py2s", "naive"] = "py1e"
-    shuffle_block_size: int | None = Field(None, ge=1)
+    shuffle_block_size: int | None = Field(None, ge=1, le=10**13)
     batching_method: Literal["random", "stratified", "per_stream"] = "random"
+
+    @property
+    def keeps_mix_fixed(self) -> bool:
+        """Say whether Streaming is asked for an order that cannot be carried on under other weights."""
+        return self.batching_method != "random" or self.sampling_method == "fixed"
 
 
 class StreamKeys(Keys):
@@ -66,7 +74,7 @@ class StreamKeys(Keys):
     remote: str | None = None
     local: str | None = None
     split: str | None = None
-    proportion: float | None = Field(None, ge=0)
+    proportion: float | None = Field(None, ge=0, le=LARGEST_WEIGHT)
     repeat: float | None = Field(None, ge=0)
     choose: int | None = Field(None, ge=0)
     download_retry: int | None = Field(None, ge=1)
@@ -87,9 +95,9 @@ class StageKeys(Keys):
     """These are the keys of one entry of `stages`: when it begins, and the sources' weights from then on."""
 
     at: str
-    weights: dict[str, Annotated[float, Field(ge=0)]]
+    weights: dict[str, Annotated[float, Field(ge=0, le=LARGEST_WEIGHT)]]
 
-    @property
+    @cached_property
     def time(self) -> Time:
         return parse_time(self.at) or Time(0, "")
 
@@ -120,11 +128,11 @@ class OrderKeys(Keys):
     packing: bool = False
     group_by_prefix: bool = False
     lazy: bool = False
-    replication: int = Field(1, ge=1)
+    replication: int = Field(1, ge=1, le=LARGEST_COUNT)
     sources: list[YamlMapping] | None = Field(None, min_length=1)
     on_change: Literal["error", "continue"] = "error"
     stages: list[YamlMapping] = Field(default_factory=list)
-    skip_steps: list[Annotated[int, Field(ge=1, strict=True)]] = Field(default_factory=list)
+    skip_steps: list[Annotated[int, Field(ge=1, le=10**13, strict=True)]] = Field(default_factory=list)
 
 
 class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
@@ -134,7 +142,7 @@ class DatasetConfig(LocationKeys, StreamingKeys, OrderKeys):
     keeps_groups_whole: ClassVar[bool] = False
     sequence_names: ClassVar[tuple[str, ...]] = ()
 
-    max_seq_len: int = Field(ge=3)
+    max_seq_len: int = Field(ge=3, le=LARGEST_COUNT)
     format: Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tokens"] | None = None
     encoding: str = "utf-8"
     delimiter: str | None = Field(None, min_length=1, max_length=1)

@@ -11,6 +11,7 @@ from padless.util.errors import PadlessError, briefly, suggest
 from padless.util.secrets import config_without_secrets
 
 K = TypeVar("K", bound="Keys")
+LARGEST_COUNT = 2**31 - 1  # Of a batch or a sequence. Products of two such counts fit numpy's integers.
 
 
 def as_dict(values: object, where: str) -> YamlMapping:
@@ -20,6 +21,13 @@ def as_dict(values: object, where: str) -> YamlMapping:
     if not isinstance(values, Mapping):
         raise PadlessError(f"`{where}` must be a mapping of keys to values, not {briefly(values)}.")
     return dict(values)
+
+
+def check_count(subject: str, value: object) -> int:
+    """Return a batch size or the like, or refuse what is no whole number in range. `subject` begins the error."""
+    if type(value) is not int or not 1 <= value <= LARGEST_COUNT:
+        raise PadlessError(f"{subject} must be a whole number from 1 to {LARGEST_COUNT:,}, not {briefly(value)}.")
+    return value
 
 
 def _dotted(where: str, key: object) -> str:

@@ -1,13 +1,13 @@
 """The keys of a loader, and of the sources that it mixes."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import Field
 
 from padless.config.dataset import (
+    LARGEST_WEIGHT,
     DatasetConfig,
     FinetuningConfig,
     GroupsConfig,
@@ -53,8 +53,8 @@ class SourceKeys(Keys):
     """An entry of `sources` has these keys, beside those of a `dataset`."""
 
     name: str = Field(min_length=1)
-    weight: float | None = Field(None, gt=0)
-    repeat: float | None = Field(None, gt=0)
+    weight: float | None = Field(None, gt=0, le=LARGEST_WEIGHT)
+    repeat: float | None = Field(None, gt=0, le=1_000_000)
 
 
 @dataclass(frozen=True)
@@ -183,8 +183,10 @@ def _check_keys_together(config: LoaderConfig, where: str) -> None:
 def with_listed_sources(dataset: Mapping[str, YamlValue]) -> YamlMapping:
     """Return a copy of the `dataset` keys in which `sources` is a list.
 
-    Users may also write it as a mapping by name, in which a null takes a source out.
+    Users may also write it as a mapping by name, in which a null takes a source out, as it does a stream.
     """
+    if isinstance(dataset.get("streams"), Mapping):
+        dataset = {**dataset, "streams": {name: keys for name, keys in dataset["streams"].items() if keys is not None}}
     sources = dataset.get("sources")
     if not isinstance(sources, Mapping):
         return dict(dataset)
@@ -226,19 +228,25 @@ def _parse_source(kind: type[DatasetConfig], values: YamlMapping, defaults: Yaml
 
 
 def _parse_stages(dataset: DatasetConfig, sources: list[Source], where: str) -> list[StageKeys]:
-    if dataset.stages and not sources:
-        raise PadlessError(f"`{where}` changes the weights of `sources`, and there are none. Name the data there.")
-    names = [source.keys.name for source in sources]
+    if not dataset.stages:
+        return []
+    if not (sources or dataset.streams):
+        raise PadlessError(f"`{where}` changes the weights of `sources` or `streams`. Name the data in one of them.")
+    if dataset.streams and dataset.keeps_mix_fixed:
+        raise PadlessError(f"`{where}` needs Streaming's default `batching_method` and `sampling_method`. Remove them.")
+    names = dict.fromkeys(dataset.streams or [source.keys.name for source in sources])
     stages = [StageKeys.parse(values, f"{where}[{index}]") for index, values in enumerate(dataset.stages)]
+    last_in_unit: dict[str, StageKeys] = {}
     for index, stage in enumerate(stages):
         _check_stage_weights(stage.weights, names, f"{where}[{index}].weights")
-    for earlier, later in itertools.combinations(stages, 2):
-        if earlier.time.unit == later.time.unit and earlier.time.amount >= later.time.amount:
-            raise PadlessError(f"In `{where}`, {later.at} follows {earlier.at}. List the stages in order of time.")
+        earlier = last_in_unit.get(stage.time.unit)
+        if earlier and earlier.time.amount >= stage.time.amount:
+            raise PadlessError(f"In `{where}`, {stage.at} follows {earlier.at}. List the stages in order of time.")
+        last_in_unit[stage.time.unit] = stage
     return stages
 
 
-def _check_stage_weights(weights: Mapping[str, float], source_names: list[str], where: str) -> None:
+def _check_stage_weights(weights: Mapping[str, float], source_names: Collection[str], where: str) -> None:
     for name in weights:
         if name not in source_names:
             raise PadlessError(f"`{where}` names `{name}`, which is no source. {suggest(name, source_names)}")

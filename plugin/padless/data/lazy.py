@@ -21,6 +21,17 @@ PREPROCESSING_VALUES = "arguments and values of `preprocessing_fn`"
 _ROW_BITS = 40  # A file and a row make one number that sorts as the two do.
 
 
+def sample_of(size: int, stretches: int, rows: int) -> np.ndarray:
+    """Return about `rows` indices below `size`, or all if that is no more. They lie in stretches, as shards do."""
+    if size <= rows:
+        return np.arange(size)
+    length, edges = rows // stretches, np.arange(stretches + 1) * size // stretches
+    # Steps of the golden ratio spread the stretches evenly, and fall in with no pattern of the data.
+    phases = (np.arange(stretches) * 0.6180339887 + 0.5) % 1
+    starts = edges[:-1] + (phases * (np.diff(edges) - length + 1)).astype(np.int64)
+    return (starts[:, None] + np.arange(length)).ravel()
+
+
 class RowReader(Protocol):
     """Random access to the rows of one source, which are indexed from 0 through all its files."""
 
@@ -80,6 +91,17 @@ class LazyDataset(Dataset):
 
     def locate(self, file: int, first_row: int, last_row: int) -> range:
         return self._reader.locate(file, first_row, last_row)
+
+    def tokens_per_row(self, stretches: int, rows: int) -> float:
+        """Estimate the mean tokens of a row from a `sample_of` so many rows. The cache keeps the answer."""
+
+        def measure() -> float:
+            indices = sample_of(len(self), stretches, rows)
+            return float(self.read(indices).records["length"].sum() / len(indices))
+
+        rules = [self._encoder.tokenizer.digest, self._encoder.rules_version, self._encoder.config.token_options()]
+        name = digest([self.fingerprint(), rules, stretches, rows])
+        return remembered(self._encoder.config.cache / "samples" / f"{name}.json", measure)
 
     def fingerprint(self) -> Fingerprint:
         config = self._encoder.config

@@ -1,6 +1,7 @@
 """MDS streams, which share one cache of shards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from padless.data.lazy import LazyDataset
 from padless.data.sources.streams import StreamRows
 from padless.util.errors import PadlessError
 from padless.util.ranges import bounds_of
+
+_SHARDS_SAMPLED, _ROWS_SAMPLED = 4, 1000
 
 
 class MeasuredStream(Dataset):
@@ -52,7 +55,9 @@ class MeasuredStream(Dataset):
 class Streams(ConcatDataset):
     """The streams of a loader. `may_download` allows a pass over remote data, for the lengths that packing needs."""
 
-    def __init__(self, config: DatasetConfig, rows: StreamRows, encoder: Encoder, *, may_download: bool) -> None:
+    def __init__(
+        self, names: Sequence[str], config: DatasetConfig, rows: StreamRows, encoder: Encoder, *, may_download: bool
+    ) -> None:
         self._config, self.rows = config, rows
         datasets = [LazyDataset(reader, encoder) for reader in rows.readers()]
         remote = [folder.name for folder in rows.inputs if folder.remote]
@@ -61,9 +66,14 @@ class Streams(ConcatDataset):
                 f"`packing: true` needs the lengths of {remote[0]}, and {config.cache} does not have them. "
                 "Run `padless prepare CONFIG` once, which gets them in one pass, or turn packing off."
             )
-        names = list(config.streams or ["data"])
+        self._rows_of_streams = datasets
         super().__init__(names, [MeasuredStream(dataset) for dataset in datasets] if config.packing else datasets)
         self._first_rows = bounds_of([len(dataset) for dataset in datasets])
+
+    @cached_property
+    def tokens_per_row(self) -> list[float]:
+        """An estimate of each stream's mean tokens in a row. It is the same whether or not all lengths are known."""
+        return [dataset.tokens_per_row(_SHARDS_SAMPLED, _ROWS_SAMPLED) for dataset in self._rows_of_streams]
 
     def start(self, role: str) -> None:
         self.rows.use_cache(self._config.cache, self._config.cache_limit, role)

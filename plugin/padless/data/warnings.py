@@ -3,11 +3,14 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from padless.config.dataset import DatasetConfig, FinetuningConfig
 from padless.data.examples.prompted import WEIGHT_IS_ZERO
+from padless.data.sources.rows import Input
 from padless.data.store.reader import Store
 from padless.util.errors import PadlessError, counted
+from padless.util.json_value import JsonValue
 
 _LARGE_SHARE = 0.05
 _ROWS_NAMED = 5
@@ -36,7 +39,17 @@ _ROW_WARNINGS = {
 }
 
 
-def store_warnings(store: Store, config: DatasetConfig) -> Iterator[str]:
+class CountedRows(Protocol):
+    """What became of some rows: those of a store, or a sample of a source."""
+
+    inputs: Sequence[Input]
+    counts: Counter[str]
+
+    def notes(self) -> Iterator[dict[str, JsonValue]]:
+        """Yield a note on each row that was truncated, dropped or skipped."""
+
+
+def store_warnings(store: CountedRows, config: DatasetConfig) -> Iterator[str]:
     """Yield what a user should know of the rows that a store was made from."""
     name = store.inputs[0].name + (" and the files with it" if len(store.inputs) > 1 else "")
     messages = list(_losses(store))
@@ -45,9 +58,14 @@ def store_warnings(store: Store, config: DatasetConfig) -> Iterator[str]:
     return (f"In {name}, {message}" for message in messages)
 
 
-def _losses(store: Store) -> Iterator[str]:
+def own_rows(counts: Counter[str]) -> int:
+    """Count the rows that a loader takes up: all that were read, but for those that `holdout` gives the other side."""
+    return counts["rows"] - counts["rows_of_other_side"]
+
+
+def _losses(store: CountedRows) -> Iterator[str]:
     counts = store.counts
-    has_many_cut = counts["truncated_rows"] > _LARGE_SHARE * counts["rows"]
+    has_many_cut = counts["truncated_rows"] > _LARGE_SHARE * own_rows(counts)
     if has_many_cut or counts["truncated"] > _LARGE_SHARE * counts["read"]:
         lost = counts["truncated"] / counts["read"]
         yield f"{_rows_with_fate(counts, 'truncated')}, losing {lost:.1%} of the tokens. See `max_seq_len`."
@@ -69,10 +87,10 @@ def lost_rows(counts: Counter[str]) -> str | None:
 
 def _rows_with_fate(counts: Counter[str], fate: str) -> str:
     count = counts[f"{fate}_rows"]
-    return f"{count:,} of {counted(counts['rows'], 'row')} {'was' if count == 1 else 'were'} {fate}"
+    return f"{count:,} of {counted(own_rows(counts), 'row')} {'was' if count == 1 else 'were'} {fate}"
 
 
-def _untrained_parts(store: Store) -> Iterator[str]:
+def _untrained_parts(store: CountedRows) -> Iterator[str]:
     counts = store.counts
     if not counts["with_trained_eos"]:
         yield f"the tokenizer's EOS is never trained. {_why_no_eos(counts)}"

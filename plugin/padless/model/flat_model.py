@@ -26,6 +26,7 @@ from padless.model.objective import (
 from padless.model.scorer import Scorer, Sharing
 from padless.model.scores import Scores
 from padless.util.errors import PadlessError
+from padless.util.json_value import JsonValue
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -74,6 +75,10 @@ class FlatModel(nn.Module):
     def layout_options(self) -> LayoutOptions:
         """Return what this model would do with a flat row now. `Steps` sizes microbatches by it."""
         return self.scorer.layout_options()
+
+    def config_values(self) -> dict[str, JsonValue]:
+        """Return the model's config as a mapping. `Steps` balances ranks by it."""
+        return self.scorer.backbone.config.to_dict()
 
     def prepare_objective(self, *steps: "Steps") -> None:
         """Let the objective go through the data before training, as DPO does for its reference.

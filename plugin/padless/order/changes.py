@@ -13,7 +13,8 @@ def change(setting: str, was: object, now: object) -> str:
 
 
 def describe_content(record: SourceRecord) -> str:
-    return f"{counted(record.examples, 'sequence')} of checksum {record.digest[:8]}"
+    """Word what a source holds, for a message."""
+    return f"{counted(record.examples, 'row' if record.address else 'sequence')} of checksum {record.checksum[:8]}"
 
 
 def share_changes(
@@ -30,8 +31,8 @@ def share_changes(
             gone[record.name] = record
         elif share.passes and source is not None:
             kept[source] = share
-    has_same_sources = not gone and len(kept) == len(records)
-    if has_same_sources and all(kept[source].passes == share.passes for source, share in enumerate(shares)):
+    has_same_sources = not gone and kept.keys() == {source for source, share in enumerate(shares) if share.passes}
+    if has_same_sources and all(share.passes == shares[source].passes for source, share in kept.items()):
         return []
     changes = []
     for source, (record, share) in enumerate(zip(records, shares, strict=True)):
@@ -39,8 +40,9 @@ def share_changes(
             changes += _changes_of_share(source, share, kept, records, has_same_sources=has_same_sources)
         elif record.name in gone:
             setting = "data" if len(records) == 1 else f"data of `{record.name}`"
+            setting = f"data of {record.address}" if record.address else setting
             changes.append(change(setting, describe_content(gone.pop(record.name)), describe_content(record)))
-        else:
+        elif share.passes:
             changes.append(change(f"source `{record.name}`", "absent", "present"))
     changes += [change(f"source `{name}`", "present", "absent") for name in gone]
     past_passes, passes = [share.passes for share in kept.values()], [share.passes for share in shares]
@@ -51,15 +53,16 @@ def _changes_of_share(
     source: int, now: Share, kept: Mapping[int, Share], records: Sequence[SourceRecord], *, has_same_sources: bool
 ) -> list[str]:
     was, name = kept[source], records[source].name
-    if now.weight and not (was.weight or was.repeat):  # Version 1 saved only the passes that the weights came to.
+    weight_key = "proportion" if records[source].address else "weight"
+    if now.weight and not (was.weight or was.repeat):  # An early checkpoint has only the passes that weights gave.
         if not has_same_sources or was.passes == now.passes:
             return []
         tokens = {other: share.passes * records[other].weighed_tokens for other, share in kept.items()}
         part = tokens[source] / sum(tokens.values())
-        return [change(f"weight of `{name}`", f"{part:.3g} of the mix", f"{now.weight:g}")]
+        return [change(f"{weight_key} of `{name}`", f"{part:.3g} of the mix", f"{now.weight:g}")]
     if was.weight != now.weight:
         weights = [f"{share.weight:g}" if share.weight else "not set" for share in (was, now)]
-        return [change(f"weight of `{name}`", *weights)]
+        return [change(f"{weight_key} of `{name}`", *weights)]
     if not now.weight and was.passes != now.passes:
         return [change(f"repeat of `{name}`", f"{was.passes:g}", f"{now.passes:g}")]
     return []

@@ -38,7 +38,7 @@ class Pass(NamedTuple):
         return examples if self.subset is None else self.subset[examples], place_indices
 
 
-def _pass_at(share: Share, position: int) -> tuple[int, int, int]:
+def pass_at(share: Share, position: int) -> tuple[int, int, int]:
     """Return the number, start and end of the pass that holds a position. Leftovers have negative numbers."""
     bounds = bounds_of(share.cursor.leftovers or []).tolist()
     if position < bounds[-1]:
@@ -53,7 +53,7 @@ def segment_at(share: Share, position: int, epoch_span: tuple[int, int]) -> tupl
     begun = share.cursor.segment
     if position < begun[1]:
         return begun
-    number, start, end = _pass_at(share, position)
+    number, start, end = pass_at(share, position)
     if number < 0:
         return start, end
     return max(start, epoch_span[0], begun[1]), min(end, epoch_span[1])
@@ -80,7 +80,7 @@ class Cycle:
         examples, position_indices, done = [], [], 0
         while done < len(positions):
             start, end = segment_at(share, int(positions[done]), epoch_span)
-            number, pass_start, _ = _pass_at(share, start)
+            number, pass_start, _ = pass_at(share, start)
             current, places_at = self._arranged(number, start - pass_start, end - pass_start)
             segment_done = int(np.searchsorted(positions, end))
             drawn, place_indices = current.examples_at(places_at(positions[done:segment_done] - start))

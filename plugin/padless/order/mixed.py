@@ -1,4 +1,4 @@
-"""The order of prepared data: shuffled, packed, grouped by prefix and mixed. Its mixture may change in mid-run."""
+"""The order of prepared sources or of streams, whose mixture may change in mid-run."""
 
 import bisect
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,15 @@ from functools import cached_property
 import numpy as np
 
 from padless.data.concat import ConcatDataset
-from padless.data.prepared import PreparedDataset
 from padless.order import past_sources
 from padless.order.changes import change, describe_content, share_changes
+from padless.order.interleaving import Interleaving
 from padless.order.mixtures import Mixture, Share, SourceRecord
 from padless.order.order import DEFAULT_ORDER, Order, Picks
-from padless.order.planner import MixturePlanner
+from padless.order.planner import MixturePlanner, passes_made
 from padless.order.source_pool import SourcePool
 from padless.util.errors import warn_once
+from padless.util.json_value import JsonValue
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class MixedOrder(Order):
     first_batch_size: int
 
     name = DEFAULT_ORDER
-    keys_followed = ("packing", "group_by_prefix", "weight", "repeat", "stages")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys_followed", self.pool.keys_followed)
 
     @classmethod
     def first(cls, pool: SourcePool, batch_size: int) -> "MixedOrder":
@@ -38,18 +41,28 @@ class MixedOrder(Order):
             return cls(pool, pool.records, [planner.joint(pool.shares)], batch_size)
         return cls(pool, pool.records, [planner.following([], 0, 0, pool.shares)], batch_size)
 
-    def of_version_1(self, joint_digest: str, passes: Sequence[float], batch_size: int) -> "MixedOrder":
-        """Return the order of a version 1 checkpoint. It has no mixture if its sources cannot be identified."""
-        pool = self.pool
-        records = past_sources.identify(joint_digest, len(passes), pool.records, pool.config.dataset.cache)
-        if records is None:
-            return MixedOrder(pool, [], [], batch_size)
-        mixture = pool.planner(records, batch_size).joint([Share(passes=count) for count in passes])
-        return MixedOrder(pool, records, [mixture], batch_size)
+    def of_unlisted(self, data_digest: str, settings: Mapping[str, JsonValue], batch_size: int) -> "MixedOrder":
+        """Return the order of a checkpoint that lists no sources. It has no mixture if they cannot be identified."""
+        identified = self.pool.joint_mixture_of(data_digest, settings, batch_size)
+        if identified is None:
+            return MixedOrder(self.pool, [], [], batch_size)
+        return MixedOrder(self.pool, identified[0], [identified[1]], batch_size)
+
+    def latest(self) -> "MixedOrder":
+        """Return an order that is the same from the last mixture on. It forgets most others, so it is small."""
+        # The first two say what a joint mixture has left of its passes.
+        return replace(self, mixtures=[*self.mixtures[:2], *self.mixtures[2:][-1:]])
 
     def size(self, epoch: int) -> int:
-        last = bisect.bisect_right(self.mixtures, epoch, key=lambda mixture: mixture.epoch) - 1
-        return self.mixtures[last].size_of(epoch)
+        return self._last_of(epoch).size_of(epoch)
+
+    def filled_places(self, epoch: int) -> int:
+        mixture = self._last_of(epoch)
+        return Interleaving(mixture).filled_places(epoch) if mixture.empty_rate else mixture.size_of(epoch)
+
+    def neighbourhoods(self, epoch: int, places: np.ndarray) -> np.ndarray:
+        mixture = self.mixtures[bisect.bisect_right(self._starts, (epoch, places[0])) - 1]
+        return self._planner.neighbourhoods(mixture, epoch, places)
 
     def at(self, epoch: int, places: np.ndarray) -> Picks:
         parts, done = [np.empty((2, 0), np.int64)], 0
@@ -65,13 +78,12 @@ class MixedOrder(Order):
         return Picks(*np.concatenate(parts, axis=1))
 
     def fingerprint(self) -> dict[str, object]:
-        return {
-            "mix": [float(share.passes) for share in self.pool.shares],
-            "group_by_prefix": self.pool.config.dataset.group_by_prefix,
-        }
+        return self.pool.fingerprint()
 
     def whole_passes(self) -> list[int] | None:
         first, passes = self.mixtures[0], [share.passes for share in self.pool.shares]
+        if any(count % 1 for count in first.joint_passes):  # Streaming's rounding may have moved a row.
+            return None
         is_exact = first.is_joint or all(share.quota is not None for share in first.shares)
         if len(self.mixtures) > 1 or not is_exact or any(count % 1 for count in passes):
             return None
@@ -82,7 +94,15 @@ class MixedOrder(Order):
 
     def tokens_per_place(self) -> float:
         """Return the mean tokens of a place in the last mixture."""
-        return self._mean_per_place([record.tokens for record in self.records])
+        return self._mean_per_place(self.pool.tokens_of(self.records))
+
+    def tokens_before(self, epoch: int, place: int) -> int:
+        """Estimate the tokens before a place of the last mixture, from the passes that have been made."""
+        tokens, total = self.pool.tokens_of(self.records), 0.0
+        ends = [*self._starts[1:], (epoch, place)]
+        for mixture, end in zip(self.mixtures, ends, strict=True):
+            total += np.dot(passes_made(mixture, *end), tokens[: len(mixture.shares)])
+        return round(total)
 
     @property
     def dataset(self) -> ConcatDataset:
@@ -112,10 +132,11 @@ class MixedOrder(Order):
     def with_present_sources(self) -> "MixedOrder":
         """Return the same order, with the YAML's names and keys on its records, and records for new sources."""
         records = [
-            record if present is None else self.pool.records[present]
+            record if present is None else self.pool.records[present].model_copy(update={"seed": record.seed})
             for record, present in zip(self.records, self._present, strict=True)
         ]
-        added = [record for present, record in enumerate(self.pool.records) if present not in self._present]
+        recorded = set(self._present)
+        added = [record for present, record in enumerate(self.pool.records) if present not in recorded]
         return replace(self, records=records + added)
 
     def with_present_shares(self, epoch: int, place: int) -> "MixedOrder":
@@ -156,17 +177,20 @@ class MixedOrder(Order):
     def _dataset_and_firsts(self) -> tuple[ConcatDataset, np.ndarray]:
         """The dataset, and the first index of each recorded source in it, or -1."""
         dataset, numbers = self.pool.dataset, list(self._present)
-        for source, (record, store) in enumerate(zip(self.records, self.pool.stores_of(self.records), strict=True)):
-            if store and numbers[source] is None:
+        for source, record in enumerate(self.records if self.pool.reopens_past_sources else ()):
+            past = self.pool.past_dataset(record) if numbers[source] is None else None
+            if past is not None:
                 numbers[source] = len(dataset.sources)
-                past = PreparedDataset(store, keeps_groups_whole=dataset.keeps_groups_whole)
                 dataset = ConcatDataset([*dataset.names, record.name], [*dataset.sources, past])
         return dataset, np.array([-1 if number is None else dataset.bounds[number] for number in numbers])
 
-    def _mean_per_place(self, amounts: list[int]) -> float:
+    def _last_of(self, epoch: int) -> Mixture:
+        return self.mixtures[bisect.bisect_right(self.mixtures, epoch, key=lambda mixture: mixture.epoch) - 1]
+
+    def _mean_per_place(self, amounts: Sequence[float]) -> float:
         mixture = self.mixtures[-1]
         amounts = amounts[: len(mixture.shares)]
         if mixture.is_joint:
-            return float(np.dot(amounts, [share.passes for share in mixture.shares]) / mixture.size)
+            return float(np.dot(amounts, mixture.joint_passes) / mixture.size)
         means = [amount / max(share.places, 1) for amount, share in zip(amounts, mixture.shares, strict=True)]
         return float(np.average(means, weights=[share.rate for share in mixture.shares]))

@@ -7,8 +7,8 @@ import numpy as np
 
 # Checkpoints name the order that they were trained in. To change which examples a step holds, add a version and keep
 # these, so that they resume as they would have gone on. Version 1 has `EpochShuffle` alone; 2 adds `Cycle` and
-# `Interleaving`.
-ORDER_VERSION = 2
+# `Interleaving`; 3 adds `Cursor.owed`, `Mixture.empty_rate` and mixtures of streams.
+ORDER_VERSION = 3
 DEFAULT_ORDER = "default"  # The name of the order that each way of reading has unless a key asks for another.
 
 
@@ -28,8 +28,6 @@ class Order(ABC):
     name: str  # Checkpoints hold it, and refuse to resume under another.
     # Which of `packing`, `group_by_prefix`, `weight`, `repeat` and `stages` it follows. The others are refused.
     keys_followed: tuple[str, ...] = ()
-    # Places this far apart hold neighbours in the data, so that they are best read by the same node.
-    stride_of_neighbours = 1
 
     @abstractmethod
     def size(self, epoch: int) -> int:
@@ -42,6 +40,14 @@ class Order(ABC):
     @abstractmethod
     def fingerprint(self) -> dict[str, object]:
         """Return the order's own settings, which a resume must keep, under the names that messages use."""
+
+    def filled_places(self, epoch: int) -> int:
+        """Count the places of an epoch that hold something. Any others stand at its end."""
+        return self.size(epoch)
+
+    def neighbourhoods(self, epoch: int, places: np.ndarray) -> np.ndarray:
+        """Return a number for each of a step's places. Those with the same are best read by the same node."""
+        return np.zeros_like(places)
 
     def indices_per_place(self) -> float:
         """Return how many indices a place holds on average."""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,14 +60,18 @@ def _record(name: str, store: Store) -> SourceRecord:
 def match(recorded: Sequence[SourceRecord], present: Sequence[SourceRecord]) -> list[int | None]:
     """For each recorded source, return the present one with the same tokens: of its own name, or else renamed."""
     matches: list[int | None] = [None] * len(recorded)
+    unmatched = defaultdict[str, list[int]](list)
+    for index, candidate in enumerate(present):
+        unmatched[candidate.digest].append(index)
     for needs_same_name in (True, False):
         for number, record in enumerate(recorded):
             if matches[number] is not None:
                 continue
-            for index, candidate in enumerate(present):
-                has_name = candidate.name == record.name or not needs_same_name
-                if has_name and candidate.digest == record.digest and index not in matches:
+            for index in unmatched[record.digest]:
+                has_name = present[index].name == record.name or not needs_same_name
+                if has_name and present[index].has_data_of(record):
                     matches[number] = index
+                    unmatched[record.digest].remove(index)
                     break
     return matches
 
@@ -101,20 +106,26 @@ def _manifests(cache: Path) -> dict[str, tuple[Path, Manifest]]:
     return manifests
 
 
+def _search(joint_digest: str, count: int, digests: Sequence[str]) -> tuple[str, ...] | None:
+    guesses = itertools.chain(itertools.combinations(digests, count), itertools.permutations(digests, count))
+    return next((guess for guess in itertools.islice(guesses, _MOST_GUESSES) if digest(guess) == joint_digest), None)
+
+
+def identify_among(joint_digest: str, count: int, present: Sequence[SourceRecord]) -> list[SourceRecord] | None:
+    """Find the sources of a checkpoint that holds only one digest of all their digests, among the present ones."""
+    digests = _search(joint_digest, count, [record.digest for record in present])
+    if not digests:
+        return None
+    unused = list(present)  # Two sources may have the same tokens.
+    return [unused.pop([record.digest for record in unused].index(wanted)) for wanted in digests]
+
+
 def identify(joint_digest: str, count: int, present: Sequence[SourceRecord], cache: Path) -> list[SourceRecord] | None:
-    """Find the sources of a version 1 checkpoint, which holds only one digest of all their digests."""
-
-    def search(digests: Sequence[str]) -> tuple[str, ...] | None:
-        guesses = itertools.chain(itertools.combinations(digests, count), itertools.permutations(digests, count))
-        return next(
-            (guess for guess in itertools.islice(guesses, _MOST_GUESSES) if digest(guess) == joint_digest), None
-        )
-
-    if digests := search([record.digest for record in present]):
-        unused = list(present)  # Two sources may have the same tokens.
-        return [unused.pop([record.digest for record in unused].index(wanted)) for wanted in digests]
+    """Find the prepared sources of a version 1 checkpoint, among the present ones and the stores in the cache."""
+    if records := identify_among(joint_digest, count, present):
+        return records
     present_by_digest, cached = {record.digest: record for record in present}, _manifests(cache)
-    digests = search(list({**present_by_digest, **cached}))
+    digests = _search(joint_digest, count, list({**present_by_digest, **cached}))
     if not digests:
         return None
     unmatched = [record for record in present if record.digest not in digests]

@@ -1,85 +1,55 @@
-"""The prepared sources that a mixed order draws from: those of the YAML, and earlier ones that can be reopened."""
+"""The interface of the sources that a mixed order draws from."""
 
-import functools
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
 from padless.config.loader import LoaderConfig
 from padless.data.concat import ConcatDataset
-from padless.data.examples.tokenizer import Tokenizer
-from padless.data.store.reader import Store
-from padless.order import past_sources
-from padless.order.mixtures import Share, SourceRecord
-from padless.order.passes import passes_for_weights
-from padless.order.planner import MixturePlanner, OrderSettings
-from padless.util.errors import PadlessError
+from padless.data.dataset import Dataset
+from padless.order.mixtures import Mixture, Share, SourceRecord
+from padless.order.planner import MixturePlanner
+from padless.util.json_value import JsonValue
+
+SHARDS = "content of the shards"  # The entry of a checkpoint's settings that has each stream's checksums.
 
 
-class SourcePool:
-    """`records` and `shares` describe the present sources. It keeps what takes a while to open or to shuffle."""
+class SourcePool(ABC):
+    """The sources of the YAML, and earlier ones that can be reopened. It keeps what takes a while to open or shuffle.
 
-    def __init__(self, config: LoaderConfig, tokenizer: Tokenizer, dataset: ConcatDataset) -> None:
-        self.config, self.dataset, self._tokenizer = config, dataset, tokenizer
-        self._stores = dataset.stores()
-        self.records = [
-            past_sources.record_of(source, store) for source, store in zip(config.sources, self._stores, strict=True)
-        ]
-        self.shares = _shares(config, self._stores)
-        self.reopens_past_sources = False  # Only reports need what is no longer trained on.
-        self._reopened: dict[str, Store | None] = {}
-        self._planners: dict[object, MixturePlanner] = {}
+    Attributes:
+        records, shares: These describe the present sources.
+        keys_followed: What `Order.keys_followed` is for their mixture.
+        knows_lengths: Whether the tokens of any step can be counted without reading rows.
+        reopens_past_sources: Whether sources that are no longer trained on are opened too. Only reports need them.
+    """
 
-    def stores_of(self, records: Sequence[SourceRecord]) -> list[Store | None]:
-        """Return the store of each of a run's sources, or None for one that is not open."""
-        stores: list[Store | None] = []
-        for record, present in zip(records, past_sources.match(records, self.records), strict=True):
-            if present is not None:
-                stores.append(self._stores[present])
-            else:
-                stores.append(self._reopen(record) if self.reopens_past_sources else None)
-        return stores
+    records: list[SourceRecord]
+    shares: list[Share]
+    keys_followed: tuple[str, ...]
+    knows_lengths = True
+    reopens_past_sources = False
 
+    def __init__(self, config: LoaderConfig, dataset: ConcatDataset) -> None:
+        self.config, self.dataset = config, dataset
+
+    @abstractmethod
     def planner(self, records: Sequence[SourceRecord], first_batch_size: int) -> MixturePlanner:
-        """Return the planner for a run's sources. Prefix groups keep the size of the run's first batch."""
-        dataset, stores = self.config.dataset, self.stores_of(records)
-        pack_tokens = dataset.max_seq_len if dataset.packing else None
-        group_size = (pack_tokens or first_batch_size) if dataset.group_by_prefix else None
-        settings = OrderSettings(self.config.seed, dataset.shuffle, pack_tokens, group_size)
-        key = settings, tuple((record.digest, id(store)) for record, store in zip(records, stores, strict=True))
-        if key not in self._planners:
-            self._planners[key] = MixturePlanner(settings, records, stores, functools.partial(self._recover, records))
-        return self._planners[key]
+        """Return the planner for all the sources that a run has had."""
 
-    def _reopen(self, record: SourceRecord) -> Store | None:
-        if record.digest not in self._reopened:
-            self._reopened[record.digest] = past_sources.reopen(record, self.config.dataset, self._tokenizer)
-        return self._reopened[record.digest]
+    @abstractmethod
+    def past_dataset(self, record: SourceRecord) -> Dataset | None:
+        """Open a source that is no longer in the YAML, or return None if its data is gone."""
 
-    def _recover(self, records: Sequence[SourceRecord], source: int) -> Store:
-        if store := self._reopen(records[source]):
-            return store
-        raise PadlessError(
-            f"padless 0.1 packed or grouped all sources together, so their order needs `{records[source].name}` as it "
-            "was. Restore its files, or its store in the cache."
-        )
+    @abstractmethod
+    def fingerprint(self) -> dict[str, object]:
+        """Return `Order.fingerprint` for the present sources."""
 
+    @abstractmethod
+    def joint_mixture_of(
+        self, data_digest: str, settings: Mapping[str, JsonValue], batch_size: int
+    ) -> tuple[list[SourceRecord], Mixture] | None:
+        """Work out the sources and the mixture of a checkpoint that lists none, if they can be found."""
 
-def _shares(config: LoaderConfig, stores: list[Store]) -> list[Share]:
-    """Turn the sources' keys into passes, and refuse any weight that is too small to draw a row."""
-    source_keys = [source.keys for source in config.sources]
-
-    def passes_for(weights: list[float], setting: str) -> list[float]:
-        passes = passes_for_weights(weights, [store.weighed_tokens for store in stores])
-        for keys, weight, count, store in zip(source_keys, weights, passes, stores, strict=True):
-            if weight and count * len(store) < 0.5:
-                raise PadlessError(
-                    f"The {setting} of the source `{keys.name}` is too small to draw a row in an epoch. Raise it, or "
-                    "remove the source."
-                )
-        return passes
-
-    for stage in config.stages:
-        passes_for([stage.weights[keys.name] for keys in source_keys], f"weight at {stage.at}")
-    if not source_keys[0].weight:
-        return [Share(passes=keys.repeat or 1, repeat=keys.repeat) for keys in source_keys]
-    passes = passes_for([keys.weight or 0 for keys in source_keys], "`weight`")
-    return [Share(passes=count, weight=keys.weight) for keys, count in zip(source_keys, passes, strict=True)]
+    def tokens_of(self, records: Sequence[SourceRecord]) -> list[float]:
+        """Return the tokens of a pass over each of a run's sources. Without `knows_lengths`, they are estimates."""
+        return [record.tokens for record in records]

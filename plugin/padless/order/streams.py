@@ -3,7 +3,9 @@
 Streaming orders *samples*. A sample here is a row, or with `packing` a pack.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TypedDict
 
@@ -25,6 +27,7 @@ _ORDER_KEYS = ("sampling_method", "sampling_granularity", "partition_algo", "num
 _WEIGHT_KEYS = {"proportion", "repeat", "choose"}
 _FILE_VERSION = 1
 _WORTH_A_FILE = 1 << 18  # Samples in an epoch.
+_MOST_SAMPLES = 10**10  # Streaming makes an epoch's order in memory, at some tens of bytes a sample.
 
 
 class _Settings(TypedDict):
@@ -80,28 +83,60 @@ def _without_repeats(samples: np.ndarray) -> np.ndarray:
     return samples[np.sort(np.unique(samples, return_index=True)[1])]
 
 
+def kept_order(cache: Path, name: str, size: int, make: Callable[[], np.ndarray]) -> np.ndarray | CheckedArray:
+    """Return an order of samples. A long one is made once, into a file that the ranks and workers of a node share."""
+    if size < _WORTH_A_FILE:
+        return make()
+    path = cache / "orders" / f"{name}.bin"
+    make_once(path, cache, lambda output: output.write(make().astype("<i8").data))
+    return CheckedArray(path, "<i8", "Delete both to make the order again.")
+
+
 class StreamOrder(Order):
-    """Streaming's order. That of a long epoch is made once, into a file that the ranks and workers of a node share."""
+    """Streaming's order of some streams.
+
+    Args:
+        config: The loader's keys.
+        samples_per_shard: The sizes of each stream's shards.
+        batch_size: The samples of a step, which only some batching methods look at.
+        chosen: The samples of each stream in an epoch, in the place of the weights in `config`.
+        seed: A seed in the place of that in `config`.
+
+    Attributes:
+        chosen: The samples of each stream in an epoch.
+        file_name: A digest of all that decides the order.
+    """
 
     name = DEFAULT_ORDER
 
-    def __init__(self, config: LoaderConfig, samples_per_shard: Sequence[np.ndarray], batch_size: int) -> None:
+    def __init__(
+        self,
+        config: LoaderConfig,
+        samples_per_shard: Sequence[np.ndarray],
+        batch_size: int,
+        chosen: Sequence[int] | None = None,
+        seed: int | None = None,
+    ) -> None:
         dataset, self._is_evaluation = config.dataset, config.keys.evaluation
-        self.stride_of_neighbours = 1 if self._is_evaluation else dataset.num_canonical_nodes
+        self._nodes = 1 if self._is_evaluation else dataset.num_canonical_nodes
+        if chosen:  # One stream of a mixture may have fewer samples than there are nodes.
+            self._nodes = min(self._nodes, sum(chosen))
         self._cache = dataset.cache
         # The other methods leave out the rows that do not fill a batch.
         self._method = "random" if self._is_evaluation else dataset.batching_method
-        self._last_epoch: tuple[int, np.ndarray | CheckedArray] | None = None
+        self._samples = functools.lru_cache(2)(self._load)  # Downloads run ahead, into the next pass.
         try:
-            self._settings = self._settings_of(config, batch_size)
+            self._settings = self._settings_of(config, batch_size, chosen, seed)
+            _check_size(self._settings, samples_per_shard)
             self._dataset = _DatasetStandIn(self._settings, samples_per_shard)
             self._probe = self._probe_digest()
             shard_sizes = [stream.tolist() for stream in samples_per_shard]
-            self._name = digest([_FILE_VERSION, self._settings, self._probe, shard_sizes])
-            if self.stride_of_neighbours > self._dataset.epoch_size > 0:
+            self.chosen = [int(stream.choose) for stream in self._dataset.streams]
+            self.file_name = digest([_FILE_VERSION, self._settings, self._probe, shard_sizes])
+            if self._nodes > self._dataset.epoch_size > 0:
                 raise ValueError(f"`num_canonical_nodes` is over the {self._dataset.epoch_size} samples of an epoch")
             takes_all = self._method == "random" and not self._is_evaluation
-            self._size = self._dataset.epoch_size if takes_all else len(self._load(0))
+            self._size = self._dataset.epoch_size if takes_all else len(self._samples(0))
         except PadlessError:
             raise
         except (ValueError, IndexError) as error:
@@ -115,9 +150,10 @@ class StreamOrder(Order):
         return self._size
 
     def at(self, epoch: int, places: np.ndarray) -> Picks:
-        if self._last_epoch is None or self._last_epoch[0] != epoch:
-            self._last_epoch = epoch, self._load(epoch)
-        return Picks(self._last_epoch[1][places], places)
+        return Picks(self._samples(epoch)[places], places)
+
+    def neighbourhoods(self, epoch: int, places: np.ndarray) -> np.ndarray:
+        return places % self._nodes  # Streaming's canonical nodes take turns.
 
     def whole_passes(self) -> list[int] | None:
         repeats = [stream.repeat for stream in self._dataset.streams]
@@ -132,21 +168,26 @@ class StreamOrder(Order):
             **{key: keys[key] for key in (*_ORDER_KEYS, "shuffle_block_size")},
             "seed": keys["shuffle_seed"] if is_seeded else None,
             "batching_method": self._method,
-            "mix": [int(stream.choose) for stream in streams],
+            "mix": self.chosen,
             "shuffle of the installed numpy and Streaming": self._probe,
         }
 
-    def _settings_of(self, config: LoaderConfig, batch_size: int) -> _Settings:
-        dataset, nodes = config.dataset, self.stride_of_neighbours
+    def _settings_of(
+        self, config: LoaderConfig, batch_size: int, chosen: Sequence[int] | None, seed: int | None
+    ) -> _Settings:
+        dataset, nodes = config.dataset, self._nodes
         keys = {
             **{key: getattr(dataset, key) for key in _ORDER_KEYS},
             "num_canonical_nodes": nodes,
             "batch_size": 1 if self._method == "random" else batch_size,
             "shuffle": dataset.shuffle,
-            "shuffle_seed": config.seed,
+            "shuffle_seed": config.seed if seed is None else seed,
             "shuffle_block_size": dataset.shuffle_block_size or max(4_000_000 // nodes, 1 << 18),
             "epoch_seed_change": dataset.shuffle and dataset.sampling_method == "balanced",
         }
+        if chosen:
+            weights: list[dict[str, float]] = [{"choose": count} for count in chosen]
+            return {"keys": keys, "weights": weights, "epoch_size": None, "method": self._method}
         streams = dataset.stream_keys().values()
         weights = [stream.model_dump(include=_WEIGHT_KEYS, exclude_none=True) for stream in streams]
         epoch_size = number_abbrev_to_int(dataset.epoch_size) if dataset.epoch_size else None
@@ -164,11 +205,21 @@ class StreamOrder(Order):
             samples = self._dataset.order(self._method, epoch)
             return (_without_repeats(samples) if self._is_evaluation else samples).astype("<i8")
 
-        if self._dataset.epoch_size < _WORTH_A_FILE:
-            return make()
-        path = self._cache / "orders" / self._name / f"{'evaluation' if self._is_evaluation else epoch}.bin"
-        make_once(path, self._cache, lambda output: output.write(make().data))
-        return CheckedArray(path, "<i8", "Delete both to make the order again.")
+        name = f"{self.file_name}/{'evaluation' if self._is_evaluation else epoch}"
+        return kept_order(self._cache, name, self._dataset.epoch_size, make)
+
+
+def _check_size(settings: _Settings, samples_per_shard: Sequence[np.ndarray]) -> None:
+    sizes = [
+        weights.get("choose", weights.get("repeat", 1) * int(samples.sum()))
+        for weights, samples in zip(settings["weights"], samples_per_shard, strict=True)
+    ]
+    size = settings["epoch_size"] or sum(sizes)
+    if size > _MOST_SAMPLES:
+        raise PadlessError(
+            f"An epoch of these streams has {size:.3g} samples, and Streaming can order {_MOST_SAMPLES:.0e} at most. "
+            "Lower `repeat`, `choose` or `epoch_size`, and train for several epochs."
+        )
 
 
 class PackedStreamOrder(StreamOrder):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +13,24 @@ from padless.config.dataset import FinetuningConfig
 from padless.data.examples.encoded import TOKEN_ENTRIES
 from padless.data.store.reader import Store
 from padless.data.warnings import store_warnings
-from padless.reports.compute import computed_if_grouped, estimate_compute
+from padless.reports.compute import Compute, computed_if_grouped, estimate_compute
 from padless.reports.printing import Report
 from padless.reports.run import Run
+from padless.reports.samples import Sample, rows_of_steps
 from padless.reports.stages import stage_report
 from padless.util.errors import counted
 
 _WORTH_GROUPING = 1.1
+_MOST_IDLE = 0.1
 _HISTOGRAM_BINS = 12
-_ROW_COUNTS = ("truncated_rows", "dropped_rows", "skipped_rows", "flagged_rows", "filtered_rows", "rows_of_other_side")
+_ROW_COUNTS = ("truncated_rows", "dropped_rows", "skipped_rows", "filtered_rows", "rows_of_other_side")
+
+
+class _Source(NamedTuple):
+    """One pass over a source."""
+
+    counts: Counter[str]
+    histogram: np.ndarray  # How many examples have each length.
 
 
 class _Epoch(NamedTuple):
@@ -31,11 +40,12 @@ class _Epoch(NamedTuple):
     tokens: np.ndarray
     trained: np.ndarray
     packs: int
+    over_limit: int  # The tokens by which pairs and groups are longer than `max_seq_len`.
 
 
 def dry_run(run: Run, most_listed: int) -> Report:
     """Count a run without training it. An epoch's figures are of the first that the present settings have in full."""
-    totals, stores = run.totals(), run.schedule.present_dataset.known_stores()
+    totals = run.totals()
     report: Report = {
         "steps_per_epoch": run.timeline.steps_in(run.present_epoch),
         "global_batch_size": run.schedule.batch_size,
@@ -47,57 +57,80 @@ def dry_run(run: Run, most_listed: int) -> Report:
         },
         "steps": totals.steps,
         "stages": stage_report(run, totals.steps),
+        "is_estimate": bool(run.samples),
     }
-    if stores is None:
-        unknown = "Lengths are not known until `padless prepare` has read the data once."
-        return {**report, "examples": None, "fill": None, "tokens": dict.fromkeys(TOKEN_ENTRIES), "warnings": [unknown]}
+    present = run.schedule.present_dataset
+    measured: Sequence[Store | Sample] | None = run.samples[: len(present.sources)] or present.known_stores()
+    if measured is None:
+        unknown = "Lengths are not known until `padless prepare`, or --exact, has downloaded the data once."
+        warnings = [unknown, *_too_late(run, totals.steps)]
+        return {**report, "examples": None, "fill": None, "tokens": dict.fromkeys(TOKEN_ENTRIES), "warnings": warnings}
 
-    counts = sum((store.counts for store in stores), Counter[str]())
-    epoch = _count_epoch(run, stores)
-    examples, fed, trained = int(epoch.examples.sum()), int(epoch.tokens.sum()), int(epoch.trained.sum())
+    sources = list(map(_one_pass, measured))
+    counts = sum((source.counts for source in sources), Counter[str]())
+    epoch = _count_epoch(run, sources)
+    examples, fed = int(epoch.examples.sum()), int(epoch.tokens.sum())
     skipped_in_epoch, skipped_in_run = _count_skipped(run, totals.steps)
-    left_over = 0 if _is_mix(run) else counts["trained"] + counts["context"] - fed - skipped_in_epoch["skipped_tokens"]
-    dropped = counts["dropped"] + left_over + skipped_in_epoch["skipped_tokens"]
-    tokens = {"trained": trained, "context": fed - trained, "truncated": counts["truncated"], "dropped": dropped}
-    compute, if_grouped = estimate_compute(run, fed), computed_if_grouped(run, fed)
+    compute, if_grouped = estimate_compute(run, examples, fed), computed_if_grouped(run, examples, fed)
 
-    warnings = [warning for store in stores for warning in store_warnings(store, run.config.dataset)]
+    warnings = [warning for own in measured for warning in store_warnings(own, run.config.dataset)]
+    if run.samples:
+        warnings = [warning.replace("In ", "In a sample of ", 1) for warning in warnings]
     if totals.is_estimate:
         warnings.append("The run has so many epochs that its totals are estimated from the first few hundred.")
-    if left_over:
-        lost = counted(sum(map(len, stores)) - examples - skipped_in_epoch["skipped_sequences"], "sequence")
-        warnings.append(f"Each epoch drops {lost}. See `drop_last` and `train_subset_num_batches`.")
-    warnings += _too_late(run, totals.steps)
-    if if_grouped and compute.computed / if_grouped >= _WORTH_GROUPING:
-        warnings.append(
-            f"With `group_by_prefix: true`, {if_grouped:,} tokens would be computed, "
-            f"{compute.computed / if_grouped:.1f} times fewer. A step would then hold fewer distinct contexts."
-        )
+    left_out = 0 if _is_mix(run) else counts["sequences"] - examples - skipped_in_epoch["skipped_sequences"]
+    if left_out > 0 and run.schedule.whole_passes() is None:
+        noun = "sequence" if compute.sequences == examples else "example"
+        warnings.append(f"Each epoch drops {counted(left_out, noun)}. See `drop_last` and `train_subset_num_batches`.")
+    warnings += [*_too_late(run, totals.steps), *_advice(run, compute, if_grouped)]
 
-    notes = itertools.chain.from_iterable(store.notes() for store in stores)
+    notes = itertools.chain.from_iterable(own.notes() for own in measured)
     return {
         **report,
         "rows": counts["rows"],
+        "sampled_rows": sum(sample.counts["rows"] for sample in run.samples) or None,
         "examples": counts["examples"],
-        "sequences": examples,
+        "samples_in_data": counts["sequences"],
+        "is_mix": _is_mix(run),
+        "samples": examples,
+        "sequences": compute.sequences,
+        "packing": run.config.dataset.packing,
         "packs": epoch.packs,
-        "fill": fed / (epoch.packs * run.config.padded_row_tokens),
-        "tokens": {"read": sum(tokens.values()), **tokens},
-        "lengths": _histogram(stores),
+        "fill": (fed - epoch.over_limit) / max(epoch.packs * run.config.padded_row_tokens, 1),
+        "tokens": _tokens(run, sources, epoch, skipped_in_epoch["skipped_tokens"]),
+        "lengths": _histogram([source.histogram for source in sources]),
         "world_size": run.data_ranks * run.config.dataset.replication,
         "rank_balance": compute.rank_balance,
+        "sequence_tokens": compute.sequence_tokens,
         "computed_tokens": compute.computed,
-        "stock_padding": {
-            "default": max(0, examples * run.config.padded_row_tokens - fed),
-            "pad_to_longest": compute.padded_to_longest - fed,
-        },
+        "stock_padding": {"default": compute.padding_to_limit, "pad_to_longest": compute.padding_to_longest},
         "computed_tokens_if_grouped": if_grouped,
-        "sources": _sources(run, stores, epoch),
+        "sources": _sources(run, sources, epoch),
         **{key: counts[key] for key in _ROW_COUNTS},
         **{key: skipped_in_run[key] for key in ("skipped_steps", "skipped_sequences", "skipped_tokens")},
         "listed_rows": list(itertools.islice(notes, most_listed)),
         "warnings": warnings,
     }
+
+
+def _one_pass(measured: Store | Sample) -> _Source:
+    if isinstance(measured, Sample):
+        return _Source(measured.estimated_counts, measured.histogram)
+    return _Source(Counter({**measured.counts, "sequences": len(measured)}), measured.lengths.histogram)
+
+
+def _tokens(run: Run, sources: Sequence[_Source], epoch: _Epoch, skipped_tokens: int) -> dict[str, int]:
+    """Say what becomes of the tokens that an epoch reads."""
+    fed, trained = int(epoch.tokens.sum()), int(epoch.trained.sum())
+    passes = _passes(sources, epoch) if _is_mix(run) else np.ones(len(sources))
+    truncated, dropped = (
+        round(float(np.dot(passes, [source.counts[fate] for source in sources]))) for fate in ("truncated", "dropped")
+    )
+    in_data = sum(source.counts["trained"] + source.counts["context"] for source in sources)
+    is_left_out = not _is_mix(run) and run.schedule.whole_passes() is None
+    dropped += max(0, in_data - fed) if is_left_out else skipped_tokens
+    tokens = {"trained": trained, "context": fed - trained, "truncated": truncated, "dropped": dropped}
+    return {"read": sum(tokens.values()), **tokens}
 
 
 def _count_skipped(run: Run, steps: int) -> tuple[Counter[str], Counter[str]]:
@@ -119,60 +152,101 @@ def _too_late(run: Run, steps: int) -> Iterator[str]:
         yield f"The run ends at step {steps:,}, before step {late[0]:,} of `skip_steps`."
     if run.config.stages:
         begun = run.schedule.history(run.timeline.position(max(steps - 1, 0))).mixtures[-1].stages_begun
-        for stage in run.config.stages[begun:]:
-            yield f"The run ends at step {steps:,}, before the stage at {stage.at}."
+        if late_stages := run.config.stages[begun:]:
+            others = f", and {len(late_stages) - 1:,} after it" if late_stages[1:] else ""
+            yield f"The run ends at step {steps:,}, before the stage at {late_stages[0].at}{others}."
+
+
+def _advice(run: Run, compute: Compute, if_grouped: int | None) -> Iterator[str]:
+    """Say what would make the run faster."""
+    keys = run.config.dataset
+    if if_grouped and compute.computed / if_grouped >= _WORTH_GROUPING:
+        yield (
+            f"With `group_by_prefix: true`, {if_grouped:,} tokens would be computed, "
+            f"{compute.computed / if_grouped:.1f} times fewer. A step would then hold fewer distinct contexts."
+        )
+    if 1 - compute.rank_balance > _MOST_IDLE:
+        remedies = ["raise `global_train_batch_size`", "use fewer ranks"]
+        if keys.lazy and not keys.is_streamed:
+            remedies.insert(0, "remove `lazy`, so that ranks are balanced by length")
+        elif not (keys.packing or run.config.is_padded):
+            remedies.insert(0, "set `packing: true`")
+        yield (
+            f"Ranks would wait for the slowest for {1 - compute.rank_balance:.0%} of a step. To even them out, "
+            f"{', '.join(remedies[:-1])}, or {remedies[-1]}."
+        )
 
 
 def _is_mix(run: Run) -> bool:
     """Tell whether an epoch is meant to hold anything but one pass over the data."""
-    dataset = run.config.dataset
+    dataset, has_stages = run.config.dataset, len(run.timeline.stages) > 1
     if dataset.is_streamed:
-        streams = dataset.stream_keys().values()
-        return bool(dataset.epoch_size) or any(stream.given("proportion", "repeat", "choose") for stream in streams)
-    has_weights = any(source.keys.weight or source.keys.repeat not in (None, 1) for source in run.config.sources)
-    return has_weights or len(run.timeline.stages) > 1
+        has_weights = any(stream.given("proportion", "repeat", "choose") for stream in dataset.stream_keys().values())
+        return has_stages or has_weights or bool(dataset.epoch_size)
+    return has_stages or any(source.keys.weight or source.keys.repeat not in (None, 1) for source in run.config.sources)
 
 
-def _count_epoch(run: Run, stores: list[Store]) -> _Epoch:
-    passes = run.schedule.whole_passes()
+def _count_epoch(run: Run, sources: Sequence[_Source]) -> _Epoch:
+    limit, count, passes = run.config.padded_row_tokens, len(sources), run.schedule.whole_passes()
+    over_limit = np.array([_tokens_over(source.histogram, limit) for source in sources])
+    if run.samples:
+        rows = sum(step_rows.sum(axis=0) for step_rows in rows_of_steps(run.schedule, run.present_epoch))
+        per_row = np.array([sample.per_row for sample in run.samples]).T
+        examples, tokens, trained = (per_row * rows).round().astype(np.int64)[:, :count]
+        epoch = _Epoch(examples, tokens, trained, int(examples.sum()), 0)
+        return epoch._replace(over_limit=round(float(over_limit @ _passes(sources, epoch))))
     if passes and run.dataset.is_tokenised:
-        sizes = np.array([[len(store), store.fed_tokens, store.counts["trained"]] for store in stores])
-        examples, tokens, trained = sizes.T * passes
-        return _Epoch(examples, tokens, trained, run.timeline.epoch_size(0))
-    (examples, tokens, trained), packs = np.zeros((3, len(stores)), np.int64), 0
+        examples, trained, context = (
+            np.array([source.counts[entry] for source in sources]) * passes
+            for entry in ("sequences", "trained", "context")
+        )
+        return _Epoch(examples, trained + context, trained, run.timeline.epoch_size(0), int(over_limit @ passes))
+    (examples, tokens, trained), packs, over = np.zeros((3, count), np.int64), 0, 0
     for window in run.schedule.windows.starting_at(Position(run.present_epoch, 0)):
-        sources, records, _ = run.dataset.records(window.indices)
+        source_of_example, records, _ = run.dataset.records(window.indices)
         for total, amounts in ((examples, None), (tokens, records["length"]), (trained, records["trained"])):
-            total += np.bincount(sources, amounts, len(stores)).astype(np.int64)
-        packs += len(np.unique(window.places)) if run.config.dataset.packing else len(sources)
-    return _Epoch(examples, tokens, trained, packs)
+            total += np.bincount(source_of_example, amounts, count).astype(np.int64)
+        packs += len(np.unique(window.places)) if run.config.dataset.packing else len(records)
+        over += int(np.maximum(records["length"].astype(np.int64) - limit, 0).sum())
+    return _Epoch(examples, tokens, trained, packs, over)
 
 
-def _histogram(stores: list[Store]) -> list[dict[str, int]]:
-    histograms = [store.lengths.histogram for store in stores]
+def _tokens_over(histogram: np.ndarray, limit: int) -> float:
+    return float(histogram[limit:] @ np.arange(len(histogram[limit:])))
+
+
+def _passes(sources: Sequence[_Source], epoch: _Epoch) -> np.ndarray:
+    return epoch.examples / [max(source.counts["sequences"], 1) for source in sources]
+
+
+def _histogram(histograms: Sequence[np.ndarray]) -> list[dict[str, int]]:
     longest = max(map(len, histograms)) - 1
     width = -(-longest // _HISTOGRAM_BINS)
     return [
         {
             "from": shortest,
             "to": shortest + width - 1,
-            "sequences": sum(int(histogram[shortest : shortest + width].sum()) for histogram in histograms),
+            "sequences": round(sum(float(histogram[shortest : shortest + width].sum()) for histogram in histograms)),
         }
         for shortest in range(1, longest + 1, width)
     ]
 
 
-def _sources(run: Run, stores: list[Store], epoch: _Epoch) -> list[Report]:
-    weighed = epoch.trained if isinstance(run.config.dataset, FinetuningConfig) else epoch.tokens
-    weights = [source.keys.weight or 0 for source in run.config.sources]
+def _sources(run: Run, sources: Sequence[_Source], epoch: _Epoch) -> list[Report]:
+    keys, names = run.config.dataset, run.schedule.present_dataset.names
+    weighed = epoch.trained if isinstance(keys, FinetuningConfig) else epoch.tokens
+    # A stream's `proportion` is no share of tokens, so it is not set beside one.
+    weights = [0.0] * len(names) if keys.is_streamed else [source.keys.weight or 0 for source in run.config.sources]
     return [
         {
             "name": name,
-            "asked_share": weights[source] / sum(weights) if any(weights) else None,
-            "share": float(weighed[source] / weighed.sum()),
-            "repeats": float(epoch.examples[source] / len(store)),
-            "examples": store.counts["examples"],
-            "tokens": {key: store.counts[key] for key in TOKEN_ENTRIES},
+            "asked_share": weight / sum(weights) if any(weights) else None,
+            "share": float(tokens / max(weighed.sum(), 1)),
+            "repeats": float(passes),
+            "examples": source.counts["examples"],
+            "tokens": {key: source.counts[key] for key in TOKEN_ENTRIES},
         }
-        for source, (name, store) in enumerate(zip(run.schedule.present_dataset.names, stores, strict=True))
+        for name, source, weight, tokens, passes in zip(
+            names, sources, weights, weighed, _passes(sources, epoch), strict=True
+        )
     ]

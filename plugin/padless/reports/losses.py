@@ -86,6 +86,7 @@ def loss_lines(entries: Sequence[Report]) -> Iterator[str]:
     """Yield the text of `padless losses`."""
     for entry in entries:
         origin = f"{entry['source']}: {entry['file']}, row {entry['row']}".replace("\n", "\\n")
-        yield f"step {entry['step']}: loss {entry['loss']:.3f}, {entry['excess']:+.3f} on its step's. {origin}"
+        losses = f"loss {entry['loss']:.3f}, where the step's mean is {entry['step_loss']:.3f}"
+        yield f"step {entry['step']}: {losses}. Source {origin}"
         for sequence in entry["sequences"]:
             yield from list(show_lines([sequence]))[1:]

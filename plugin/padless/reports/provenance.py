@@ -46,13 +46,10 @@ def show(run: Run, step: int) -> list[Report]:
 
 def entries_of_step(run: Run, step: int) -> list[Report]:
     """Describe each sequence of a step, with its text and the parts of that which are trained."""
-    position, names, entries = run.timeline.position(step - 1), run.config.dataset.sequence_names, []
+    position, entries = run.timeline.position(step - 1), []
     items = read_items(run.dataset, run.schedule.windows.picks(position))
     for item in items:
-        for number, sequence in enumerate(item.example.sequences()):
-            entry = _entry(run, position, item._replace(example=sequence))
-            if names:
-                entry["answer"] = names[number]
+        for entry, sequence in zip(_entries(run, position, item), item.example.sequences(), strict=True):
             tokens, trained = sequence.tokens, sequence.trained()
             edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)]
             entry["text"] = _decode(run.tokenizer, tokens)
@@ -126,34 +123,46 @@ def find_text(run: Run, text: str, file_name: str | None = None) -> list[Report]
     if file_name:
         source, file = _files_named(run.dataset, file_name)[0]
         wanted_name = inputs[source][file].name
-    holders = [item for item in _items_with_text(run, text) if wanted_name in (None, item.input.name)]
-    rows = {_Row(item.source, inputs[item.source].index(item.input), item.row) for item in holders}
-    return _find(run, list(rows), {(item.row_key, item.start) for item in holders})
+    holders = [(item, number) for item, number in _with_text(run, text) if wanted_name in (None, item.input.name)]
+    rows = {_Row(item.source, inputs[item.source].index(item.input), item.row) for item, _ in holders}
+    return _find(run, list(rows), {(item.row_key, item.start, number) for item, number in holders})
 
 
-def _find(run: Run, rows: Sequence[_Row], pieces: set[tuple[tuple[int, str, int], int]] | None = None) -> list[Report]:
-    """Describe each turn of these rows' examples, or of only some `pieces` of them, given by row and start."""
+def _find(run: Run, rows: Sequence[_Row], wanted: set[tuple[object, int, int]] | None = None) -> list[Report]:
+    """Describe each turn of these rows' sequences, or of the `wanted` ones, given by row, start and number."""
     located = [run.dataset.locate(source, file, number, number) for source, file, number in rows]
-    indices, last_step = np.concatenate([np.empty(0, np.int64), *located]), run.steps()
-    entries, items = [], []
-    for epoch in range(run.timeline.position(max(last_step - 1, 0)).epoch + 1 if len(indices) else 0):
-        for position, item in _turns(run, indices, epoch):
-            is_in_run = run.timeline.steps_before(position) < last_step
-            if is_in_run and (pieces is None or (item.row_key, item.start) in pieces):
-                entries.append(_entry(run, position, item))
+    indices, entries, items = np.concatenate([np.empty(0, np.int64), *located]), [], []
+    for position, item in _turns(run, indices) if len(indices) else ():
+        for number, entry in enumerate(_entries(run, position, item)):
+            if wanted is None or (item.row_key, item.start, number) in wanted:
+                entries.append(entry)
                 items.append(item)
     _add_document_ids(entries, items)
     return entries
 
 
-def _turns(run: Run, indices: np.ndarray, epoch: int) -> Iterator[tuple[Position, Item]]:
-    """Yield the examples at these indices whenever an epoch has them, each with its step."""
-    for window in run.schedule.windows.starting_at(Position(epoch, 0)):
-        hits = np.flatnonzero(np.isin(window.indices, indices))
-        steps = window.first_step + find_in_runs(window.bounds, hits)[0]
-        step_of_place = dict(zip(window.places[hits].tolist(), steps.tolist(), strict=True))
-        for item in read_items(run.dataset, Picks(window.indices[hits], window.places[hits])):
-            yield Position(epoch, step_of_place[item.place]), item
+def _turns(run: Run, indices: np.ndarray) -> Iterator[tuple[Position, Item]]:
+    """Yield the examples at these indices whenever the run has them, each with its step."""
+    end = run.timeline.position(run.steps())
+    for epoch in range(end.epoch + (end.step > 0)):
+        for window in run.schedule.windows.starting_at(Position(epoch, 0)):
+            hits = np.flatnonzero(np.isin(window.indices, indices))
+            steps = window.first_step + find_in_runs(window.bounds, hits)[0]
+            if epoch == end.epoch:
+                hits, steps = hits[steps < end.step], steps[steps < end.step]
+            step_of_place = dict(zip(window.places[hits].tolist(), steps.tolist(), strict=True))
+            for item in read_items(run.dataset, Picks(window.indices[hits], window.places[hits])):
+                yield Position(epoch, step_of_place[item.place]), item
+            if Position(epoch, window.steps.stop) >= end:
+                return
+
+
+def _entries(run: Run, position: Position, item: Item) -> Iterator[Report]:
+    """Describe each sequence of an example."""
+    names = run.config.dataset.sequence_names
+    for number, sequence in enumerate(item.example.sequences()):
+        entry = _entry(run, position, item._replace(example=sequence))
+        yield {**entry, "answer": names[number]} if names else entry
 
 
 def _entry(run: Run, position: Position, item: Item) -> Report:
@@ -208,15 +217,25 @@ def _decode(tokenizer: Tokenizer, tokens: np.ndarray) -> str:
     return tokenizer.decode([tokens.tolist()])[0]
 
 
-def _items_with_text(run: Run, text: str) -> Iterator[Item]:
-    """A row is searched as a whole, since the text may straddle two of its examples."""
+def _with_text(run: Run, text: str) -> Iterator[tuple[Item, int]]:
+    """Yield each example that holds a text, with the number of the sequence that does.
+
+    A document is searched as a whole, since the text may straddle two of its pieces.
+    """
     rows = scan_rows(run.dataset)
     while chunk := list(itertools.islice(rows, _ROWS_DECODED_AT_ONCE)):
-        row_tokens = [np.concatenate([item.example.tokens for item in pieces]) for pieces in chunk]
-        row_texts = run.tokenizer.decode([tokens.tolist() for tokens in row_tokens])
-        for pieces, tokens, row_text in zip(chunk, row_tokens, row_texts, strict=True):
-            if text in row_text:
-                yield from _pieces_with_text(run.tokenizer, text, row_text, tokens, pieces)
+        searched: list[tuple[list[Item], int, np.ndarray]] = []
+        for pieces in chunk:
+            if any(item.example.forks for item in pieces):
+                for item in pieces:
+                    searched += [([item], number, own.tokens) for number, own in enumerate(item.example.sequences())]
+            else:
+                searched.append((pieces, 0, np.concatenate([item.example.tokens for item in pieces])))
+        texts = run.tokenizer.decode([tokens.tolist() for _, _, tokens in searched])
+        for (pieces, number, tokens), whole_text in zip(searched, texts, strict=True):
+            if text in whole_text:
+                for item in _pieces_with_text(run.tokenizer, text, whole_text, tokens, pieces):
+                    yield item, number
 
 
 def _pieces_with_text(

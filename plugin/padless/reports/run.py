@@ -2,18 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from padless.batching.cost import DEFAULT_COST, Cost
 from padless.batching.schedule import Schedule
 from padless.batching.timeline import Position, Timeline
 from padless.config.loader import LoaderConfig
 from padless.config.times import Time, parse_duration
 from padless.data.concat import ConcatDataset
 from padless.data.examples.tokenizer import Tokenizer
+from padless.reports.samples import Sample, estimated_step_sizes
 from padless.util.errors import PadlessError
 
 _MOST_EPOCHS_COUNTED = 200  # In the last stage, where epochs differ. Their mean stands for any more.
@@ -40,6 +42,14 @@ class Run:
     data_ranks: int = 1
     microbatch_size: int | None = None
     is_as_trained: bool = False  # Whether a checkpoint or an order file vouches for its order.
+    cost: Cost = DEFAULT_COST
+    samples: Sequence[Sample] = ()  # Those of each source, if the lengths are to be estimated.
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether its rows must be downloaded to be read."""
+        keys = self.config.dataset
+        return keys.is_streamed and any(stream.remote for stream in keys.stream_keys().values())
 
     @property
     def dataset(self) -> ConcatDataset:
@@ -69,7 +79,8 @@ class Run:
         """Count the run's steps, samples and tokens."""
         amount, unit = self._goal()
         column, goal = _COLUMN_OF_UNIT[unit], int(amount)
-        if unit == "ba" and self.dataset.known_stores() is None:
+        can_estimate = self.samples and self._counts_real_tokens
+        if unit == "ba" and self.dataset.known_stores() is None and not can_estimate:
             return Totals(goal, None, None)
         reached, whole_epoch = np.zeros(3, np.int64), self._whole_epoch()
         if whole_epoch is not None:
@@ -109,7 +120,7 @@ class Run:
     def _whole_epoch(self) -> np.ndarray | None:
         """Return the steps, samples and tokens of an epoch, where all epochs have the same."""
         passes = self.schedule.whole_passes()
-        if not passes or not self._counts_real_tokens:
+        if not passes or not self._counts_real_tokens or self.samples:
             return None
         sizes = [(len(store), store.fed_tokens) for store in self.schedule.present_dataset.stores()]
         return np.array([self.timeline.steps_in(0), *np.dot(passes, sizes)])
@@ -124,6 +135,9 @@ class Run:
         if not self._counts_real_tokens:
             yield from self._sizes_of_batches(epoch)
             return
+        if self.samples:
+            yield from estimated_step_sizes(self.schedule, self.samples, epoch)
+            return
         for window in self.schedule.windows.starting_at(Position(epoch, 0)):
             examples, tokens = window.sizes(self.dataset)
             yield np.stack([np.ones_like(tokens), examples, tokens], axis=1)
@@ -137,7 +151,7 @@ class Run:
 
         collator = collator_factory(self.config.keys.collator)(self.config.collator, self.tokenizer.original)
         count_tokens = token_counter(self.config.keys.token_counter)
-        assignment = assignment_for(self.config, self.schedule, self.data_ranks)
+        assignment = assignment_for(self.config, self.schedule, self.data_ranks, self.cost)
         for step in range(self.timeline.steps_in(epoch)):
             parts = [assignment.read(Position(epoch, step), rank) for rank in range(self.data_ranks)]
             batches = [make_batch(part.examples, part.sources, collator, epoch) for part in parts]

@@ -23,7 +23,7 @@ def stage_report(run: Run, steps: int) -> list[Report]:
 
 
 def _sources(order: MixedOrder, timeline: Timeline, stage: Stage, end: Position) -> list[Report]:
-    """Shares are of the tokens that weights count, taking each part of a pass to have its part of them."""
+    """Shares are of what weights count, taking each part of a pass to have its part of them."""
     mixture = order.mixtures[stage.mixture]
     end_place = 0 if not end.step and end.epoch > mixture.epoch else timeline.first_place(end)
     passes = passes_made(mixture, end.epoch, end_place) - passes_made(mixture, stage.start.epoch, stage.place)
@@ -31,6 +31,8 @@ def _sources(order: MixedOrder, timeline: Timeline, stage: Stage, end: Position)
     tokens = passes * [record.weighed_tokens for record in records]
     return [
         {"name": record.name, "share": float(part), "repeats": float(count)}
-        for record, share, part, count in zip(records, mixture.shares, tokens / np.sum(tokens), passes, strict=True)
-        if share.passes
+        for record, share, part, count in zip(
+            records, mixture.shares, tokens / (np.sum(tokens) or 1), passes, strict=True
+        )
+        if share.passes or share.rate
     ]

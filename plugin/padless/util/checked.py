@@ -10,8 +10,9 @@ import numpy.typing as npt
 import xxhash
 from filelock import FileLock
 
-from padless.util.disk import atomic_write, explain_cache_errors, map_array
+from padless.util.disk import atomic_write, explain_cache_errors
 from padless.util.errors import PadlessError
+from padless.util.memory_maps import map_array
 from padless.util.ranges import expand
 
 _BLOCK = 1 << 14  # Each checksum covers this many bytes.
@@ -121,7 +122,7 @@ class CheckedArray:
             self._is_pending[block] = False
         self._pending_count -= len(blocks)
         if not self._pending_count:
-            self._sums = np.empty(0, "<u8")  # Its memory map holds a file descriptor.
+            self._sums = np.empty(0, "<u8")  # A process may have only so many memory maps.
 
     def _pending_blocks(self, starts: np.ndarray, lengths: Indices) -> list[int]:
         """Return the pending blocks that these runs of elements touch."""

@@ -1,6 +1,7 @@
 """Writes files so that a crash leaves none half-written, and names things by their content."""
 
 import contextlib
+import errno
 import json
 import os
 import time
@@ -9,8 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-import numpy as np
-import numpy.typing as npt
 import platformdirs
 import xxhash
 from filelock import FileLock
@@ -54,6 +53,8 @@ def explain_cache_errors(cache: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise PadlessError(f"Cannot open a file of the cache in {cache}: {error}. Raise `ulimit -n`.") from error
         raise PadlessError(
             f"Cannot write to the cache in {cache}: {error}. Free some space there, or name another folder with "
             "`cache_dir` or PADLESS_CACHE. Finished work is kept, and the next run goes on from it."
@@ -96,13 +97,6 @@ def check_unchanged(path: Path, before: Stamp) -> None:
     """Raise an error if the file is gone, or has been written to since it had the stamp `before`."""
     if not path.exists() or stamp(path.stat()) != before:
         raise PadlessError(f"{path} changed while it was being read. Restore it, or run again when it is complete.")
-
-
-def map_array(path: Path, dtype: npt.DTypeLike) -> np.ndarray:
-    """Map a file as a read-only array, in pages that all processes share."""
-    if path.stat().st_size == 0:  # An empty file cannot be mapped.
-        return np.empty(0, dtype)
-    return np.asarray(np.memmap(path, dtype, "r"))
 
 
 def default_cache() -> Path:

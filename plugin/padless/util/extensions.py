@@ -1,7 +1,9 @@
 """Optional packages, and parts that are chosen by name, which other packages can add through entry points."""
 
+import os
 import pkgutil
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any, TypeAlias
@@ -26,9 +28,19 @@ def choose(kind: str, name: str, built_in: Mapping[str, _Part], *, group: str | 
     if name not in installed.names:
         known = {*built_in, *installed.names}
         remedies = [suggest(name, known)] if known else []
-        remedies.append("Name one of your own as `module:function`.")
+        remedies.append("Name one of your own as `module:function`, with its file under `code_paths`.")
+        if kind == "collator":
+            remedies.append("The function takes the tokenizer. Foundry's registry of collators is not read.")
         raise PadlessError(f"There is no {kind} named `{name}`. {' '.join(remedies)}")
     return installed[name].load()
+
+
+def make_importable(code_paths: Iterable[str]) -> None:
+    """Let `module:function` name what the files of a YAML's `code_paths` hold, wherever they lie."""
+    for path in code_paths:
+        folder = os.path.dirname(os.path.abspath(path))
+        if folder not in sys.path:
+            sys.path.append(folder)
 
 
 def is_installed(package: str) -> bool:
@@ -49,5 +61,5 @@ def require(package: str, purpose: str, extra: str | None = None) -> None:
         return
     remedy = f"Add padless-core's extra `{extra or package}`"
     if package == "streaming":
-        remedy += ", which needs transformers 4, or name files with `path`"
+        remedy += " as docs/train.md shows, or name files with `path`"
     raise PadlessError(f"{purpose} needs `{package}`, which is not installed. {remedy}.")

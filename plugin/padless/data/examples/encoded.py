@@ -106,7 +106,7 @@ class RowNote(TypedDict):
 
     file: int
     row: int
-    fate: str  # truncated, dropped, skipped or flagged.
+    fate: str  # truncated, dropped or skipped.
     tokens: int  # How many were lost.
     reason: str
 
@@ -127,7 +127,7 @@ class RowLog:
         self.notes += other.notes
 
     def note(self, file: int, row: int, fate: str, tokens: int, reason: str) -> None:
-        """Records that a row was `truncated`, `dropped`, `skipped` or `flagged`."""
+        """Records that a row was `truncated`, `dropped` or `skipped`."""
         self.counts[f"{fate}_rows"] += 1
         if tokens:
             self.counts[fate] += tokens

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
+from pyarrow import parquet
 
 from padless.data.sources.arrow_values import Converter, column_converters
 from padless.data.sources.rows import MAX_ROW_BYTES, TOO_LARGE, Block, Fields, Row, attempt, parsed_block, within_limits
+from padless.data.sources.unpacked_sizes import row_bytes_bound, unpacked_bytes
 from padless.util.errors import BadRow
 
 if TYPE_CHECKING:
@@ -22,14 +24,12 @@ _END_OF_STREAM = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")  # The second is tha
 
 def read_parquet(path: Path) -> Iterator[Block]:
     """Read a Parquet file, in batches that stay small however wide its rows are."""
-    from pyarrow import parquet
-
     with parquet.ParquetFile(path, buffer_size=1 << 20, page_checksum_verification=True) as file:
         first_row = 1
         largest_row_bytes = 1
         for group_index in range(file.num_row_groups):
             group = file.metadata.row_group(group_index)
-            mean_row_bytes = group.total_byte_size // max(group.num_rows, 1)
+            mean_row_bytes = row_bytes_bound(file, path, group_index)
             if mean_row_bytes > MAX_ROW_BYTES:  # This is known before the group is unpacked.
                 raise BadRow(TOO_LARGE).at(str(path), first_row, is_rare=False)
             first_row += group.num_rows
@@ -84,23 +84,24 @@ class LoadedDataset:
 def _blocks(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Block]:
     first_row = 1
     for batch in batches:
-        for part in _split_batch(batch):
-            if part.nbytes > MAX_ROW_BYTES:
-                yield parsed_block(part.nbytes, (first_row, BadRow(TOO_LARGE)))
+        for part, size in _split_batch(batch):
+            if size > MAX_ROW_BYTES:
+                yield parsed_block(size, (first_row, BadRow(TOO_LARGE)))
             else:
-                yield Block(part.nbytes, partial(_parse_records, part.to_pylist(), part.schema, first_row))
+                yield Block(size, partial(_parse_records, part.to_pylist(), part.schema, first_row))
             first_row += part.num_rows
 
 
-def _split_batch(batch: pa.RecordBatch | pa.Table) -> Iterator[pa.RecordBatch | pa.Table]:
-    """Cut a batch into parts that have at most a few megabytes, or else one row."""
+def _split_batch(batch: pa.RecordBatch | pa.Table) -> Iterator[tuple[pa.RecordBatch | pa.Table, int]]:
+    """Cut a batch into parts that have at most a few megabytes unpacked, or else one row. Yield each with its size."""
     for start in range(0, batch.num_rows, _ROWS_PER_BLOCK):
         part = batch.slice(start, _ROWS_PER_BLOCK)
-        if part.nbytes <= _BLOCK_BYTES:
-            yield part
+        size = unpacked_bytes(part)
+        if size <= _BLOCK_BYTES:
+            yield part, size
         else:
-            for row in range(part.num_rows):
-                yield part.slice(row, 1)
+            for row in (part.slice(index, 1) for index in range(part.num_rows)):
+                yield row, unpacked_bytes(row)
 
 
 def _parse_records(records: list[Fields], schema: pa.Schema, first_row: int) -> Iterator[Row]:

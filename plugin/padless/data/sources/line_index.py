@@ -17,15 +17,16 @@ from padless.data.sources.lines import BLANK, parse_text
 from padless.data.sources.rows import MAX_ROW_BYTES, TOO_LARGE, Fields, Input, Row, attempt
 from padless.data.sources.slices import Sliced
 from padless.util.checked import CheckedArray, make_once, sums_of
-from padless.util.disk import check_unchanged, digest_files, map_array, stamp
+from padless.util.disk import check_unchanged, digest_files, stamp
 from padless.util.errors import BadRow, PadlessError
+from padless.util.memory_maps import map_array
 from padless.util.permissions import readable_or_own, readers_of, restrict
 from padless.util.ranges import bounds_of, find_in_runs
 
 _VERSION = 1
 _LINE = np.dtype([("start", "<i8"), ("end", "<i8"), ("row", "<i8")])
 _BLOCK = 1 << 22
-_OPEN_INDEXES = 64  # Each holds up to two file descriptors.
+_OPEN_INDEXES = 1024  # Each has up to two memory maps, of which a process may have only so many.
 _IS_BLANK = np.isin(np.arange(256), list(BLANK.encode()))
 _LF, _CR = 10, 13
 

@@ -11,10 +11,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from padless.data.sources.listings import list_versions, lists_single_files
 from padless.data.sources.rows import Block, Row, attempt, within_limits
-from padless.data.sources.versions import is_address, version_of, versions_in
+from padless.data.sources.versions import is_address, version_of
 from padless.util.disk import digest, digest_files, remembered
-from padless.util.errors import PadlessError
+from padless.util.errors import PadlessError, warn_once
 from padless.util.extensions import require
 from padless.util.json_value import JsonValue
 from padless.util.ranges import bounds_of
@@ -152,14 +153,34 @@ class MdsFolder:
     @cached_property
     def versions(self) -> dict[str, str]:
         """The versions of the shards' files by name, as they were when this was first read."""
-        return versions_in(self.name, self._files.values())
+        try:
+            return self._versions_now(list(self._files.values()))
+        except Exception as error:  # Each cloud client has errors of its own, and may be allowed to read but not list.
+            if not self._has_hashes:
+                warn_once(
+                    f"The shards of {self.name} have no hashes and cannot be listed ({error!r}), so a resume compares "
+                    "only the first. Allow listing, or write them with `hashes`."
+                )
+            return {}
+
+    def _versions_now(self, files: list[str]) -> dict[str, str]:
+        if is_address(self.name):
+            return list_versions(os.path.join(self.remote or self.name, self.split if self.remote else ""), files)
+        versions = {file: version_of(os.path.join(self.name, file)) for file in files}
+        return {file: version for file, version in versions.items() if version}
+
+    @property
+    def _has_hashes(self) -> bool:
+        return all(shard["raw_data"]["hashes"] for shard in self.shards)
 
     def check_unchanged(self, reader: "Reader") -> None:
         """Raise `ValueError` if a shard's file is known to have another version than it has in `versions`."""
         file = self.file_of(reader)
-        if file not in self.versions:
+        if file not in self.versions or (is_address(self.name) and not lists_single_files(self.name)):
             return
-        version = version_of(f"{self.name}/{file}")
+        version = None
+        with contextlib.suppress(Exception):  # Whoever reads the file reports what is wrong with its store.
+            version = self._versions_now([file]).get(file)
         if version is not None and version != self.versions[file]:
             raise ValueError("it has changed since the run began")
 
@@ -169,7 +190,7 @@ class MdsFolder:
 
         Which kinds there are depends on where the folder lies. There are none if the index has the shards' hashes.
         """
-        if all(shard["raw_data"]["hashes"] for shard in self.shards):
+        if self._has_hashes:
             return {}
         first_file = next(iter(self._files.values()))
         if is_address(self.name):

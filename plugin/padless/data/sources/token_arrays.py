@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
+from typing import Literal
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from padless.data.sources.document_lists import (
     sidecar_starts,
 )
 from padless.data.sources.rows import Block, parsed_block
-from padless.util.disk import map_array
 from padless.util.errors import PadlessError
+from padless.util.memory_maps import map_array
 
 _WINDOW = 1 << 20  # This many tokens are searched for boundaries at a time.
 
@@ -90,7 +91,7 @@ class TokenArray:
         """Map the array, and check its type and shape."""
         dtype = None if self.has_header else self._raw_dtype()
         try:
-            array = map_array(self.path, dtype) if dtype else np.asarray(np.load(self.path, mmap_mode="r"))
+            array = map_array(self.path, dtype) if dtype else self._map_after_header()
         except (ValueError, EOFError, SyntaxError, TokenError) as error:
             raise PadlessError(f"{self.name} is no whole array of token ids: {error}. Check `dtype`.") from None
         if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
@@ -99,6 +100,13 @@ class TokenArray:
                 "dimensions, in C order."
             )
         return array
+
+    def _map_after_header(self) -> np.ndarray:
+        described = np.load(self.path, mmap_mode="r")  # numpy's own map would keep the file open.
+        order: Literal["C", "F"] = "C" if described.flags.c_contiguous else "F"
+        return np.ndarray(
+            described.shape, described.dtype, map_array(self.path, np.uint8), described.offset, order=order
+        )
 
     def blocks(self) -> Iterator[Block]:
         raise PadlessError(f"{self.name} holds tokens without prompts or replies. Read it with `padless_text`.")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import urllib.request
-from collections.abc import Iterable
+from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,41 +30,20 @@ def version_of(name: str) -> str | None:
         if not is_address(name):
             return str(stamp(Path(name).stat()))
         if parts.scheme == "s3":
-            return _s3().head_object(Bucket=parts.netloc, Key=parts.path.lstrip("/"))["ETag"]
+            return s3_client().head_object(Bucket=parts.netloc, Key=parts.path.lstrip("/"))["ETag"]
         if parts.scheme in ("http", "https"):
             return _version_on_the_web(name)
         import fsspec
 
         file_system, path = fsspec.core.url_to_fs(name)
-        details = file_system.info(path)
-        # A file of a repository on the Hugging Face hub has only a `blob_id`.
-        return str([details["size"], details.get("etag") or details.get("blob_id") or details["mtime"]])
+        return version_in_details(file_system.info(path))
     return None
 
 
-def versions_in(folder: str, names: Iterable[str]) -> dict[str, str]:
-    """Return the versions of files in a folder, by name. Those that would take a request each are left out."""
-    versions = {}
-    if not is_address(folder):
-        for name in names:
-            if version := version_of(os.path.join(folder, name)):
-                versions[name] = version
-        return versions
-    parts = urlsplit(folder)
-    if parts.scheme == "s3":
-        prefix = f"{parts.path}/".lstrip("/")
-        with contextlib.suppress(Exception):  # A bucket may allow reading and no listing.
-            etags = _list_etags(parts.netloc, prefix)
-            return {name: etags[prefix + name] for name in names if prefix + name in etags}
-    return {}
-
-
-def _list_etags(bucket: str, prefix: str) -> dict[str, str]:
-    etags = {}
-    for page in _s3().get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
-        for entry in page["Contents"]:
-            etags[entry["Key"]] = entry["ETag"]
-    return etags
+def version_in_details(details: Mapping[str, object]) -> str:
+    """Return a file's version from what fsspec says of it."""
+    # A file of a repository on the Hugging Face hub has only a `blob_id`.
+    return str([details["size"], details.get("etag") or details.get("blob_id") or details["mtime"]])
 
 
 def _version_on_the_web(address: str) -> str | None:
@@ -79,7 +58,8 @@ def _version_on_the_web(address: str) -> str | None:
     return f"{headers['Content-Length']} {headers['Last-Modified']}"
 
 
-def _s3() -> "BaseClient":
+def s3_client() -> "BaseClient":
+    """Return this process's client of S3."""
     return _s3_client(os.getpid(), os.environ.get("S3_ENDPOINT_URL"))
 
 

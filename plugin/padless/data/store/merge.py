@@ -32,9 +32,10 @@ from padless.data.store.reader import (
     Manifest,
 )
 from padless.util.checked import write_sums
-from padless.util.disk import digest, digest_file, map_array, write_json
+from padless.util.disk import digest, digest_file, write_json
 from padless.util.errors import PadlessError
 from padless.util.json_value import JsonValue
+from padless.util.memory_maps import map_array
 from padless.util.permissions import Readers, restrict
 
 APPENDED = (RECORDS, TOKENS, MASK, NOTES, FORKS, WEIGHTS, MARGINS, COLUMNS, COLUMN_ENDS)
@@ -177,6 +178,8 @@ def nothing_to_train(inputs: Sequence[Input], first_note: bytes, counts: Counter
     name = inputs[0].name
     if len(inputs) > 1:
         name += " and the files with it"
+    if not first_note and counts["rows_of_other_side"]:
+        return PadlessError(f"`holdout` leaves this loader none of the {counts['rows']:,} rows in {name}. Change it.")
     if not first_note:
         return PadlessError(f"There are no rows to train on in {name}. Check the path, and that the file is not empty.")
     note = json.loads(first_note)

@@ -1,6 +1,7 @@
 """Reads a store, through memory-mapped pages that ranks and workers share."""
 
 import bisect
+import functools
 import json
 import re
 from collections import Counter
@@ -16,7 +17,7 @@ from padless.data.sources.rows import Input
 from padless.data.sources.token_arrays import TokenArray
 from padless.data.store.lengths import LengthIndex
 from padless.util.checked import ArrayInMemory, CheckedArray
-from padless.util.disk import check_unchanged, digest, stamp
+from padless.util.disk import Stamp, check_unchanged, digest, stamp
 from padless.util.errors import PadlessError
 from padless.util.json_value import JsonValue
 
@@ -36,7 +37,7 @@ COLUMNS = "columns.bin"  # From version 4.
 COLUMN_ENDS = "column_ends.bin"  # From version 4.
 
 _CHECKED_AT_ONCE = 1 << 24  # Checking a file this small takes milliseconds, and then each read costs nothing.
-_MAX_OPEN_ARRAYS = 256  # Each memory map holds a file descriptor, and a corpus has thousands of files.
+_MOST_MAPPED_ARRAYS = 4096  # For all stores together. Linux gives a process 65,530 memory maps.
 _REBUILD = "Delete that folder to rebuild it."
 
 
@@ -99,7 +100,6 @@ class Store:
         # The tokens of a `TokenArray` stay in the user's file, and the records point into that.
         self._is_in_place = isinstance(inputs[0], TokenArray)
         self._input_stamps = [stamp(source.paths[0].stat()) for source in inputs] if self._is_in_place else []
-        self._input_arrays: dict[int, np.ndarray] = {}
 
         # A mixture shares out all the tokens of text, and the trained tokens of fine-tuning data.
         is_text = self._mask is None
@@ -169,7 +169,7 @@ class Store:
         return range(start, stop)
 
     def notes(self) -> Iterator[dict[str, JsonValue]]:
-        """Yield a note on each row that was truncated, dropped, skipped or flagged."""
+        """Yield a note on each row that was truncated, dropped or skipped."""
         for line in re.finditer(b".+", self._notes.whole().data):
             note = json.loads(line[0])
             yield {**note, "file": self.inputs[note["file"]].name}
@@ -178,19 +178,17 @@ class Store:
         files = records["file"].tolist()
         for file in set(files):  # A memory map of a file that has shrunk kills the process.
             check_unchanged(self.inputs[file].paths[0], self._input_stamps[file])
+        arrays = {file: _mapped_tokens(self.inputs[file], self._input_stamps[file], self.folder) for file in set(files)}
         starts = records["offset"]
         spans = zip(files, starts.tolist(), (starts + records["length"]).tolist(), strict=True)
-        return [Example(self._input_array(file)[start:end], None) for file, start, end in spans]
+        return [Example(arrays[file][start:end], None) for file, start, end in spans]
 
-    def _input_array(self, file: int) -> np.ndarray:
-        if file not in self._input_arrays:
-            if len(self._input_arrays) >= _MAX_OPEN_ARRAYS:
-                oldest = next(iter(self._input_arrays))
-                del self._input_arrays[oldest]
-            source = self.inputs[file]
-            assert isinstance(source, TokenArray)
-            self._input_arrays[file] = source.open().reshape(-1)
-        return self._input_arrays[file]
+
+@functools.lru_cache(_MOST_MAPPED_ARRAYS)
+def _mapped_tokens(source: Input, file_stamp: Stamp, store: Path) -> np.ndarray:
+    """The stamp and the store's folder are part of the cache's key, so that a new content is mapped anew."""
+    assert isinstance(source, TokenArray)
+    return source.open().reshape(-1)
 
 
 def _read_manifest(folder: Path) -> Manifest:

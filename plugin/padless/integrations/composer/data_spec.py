@@ -16,8 +16,10 @@ from padless.batching.rank_batches import RankBatches
 from padless.batching.ranks import count_data_ranks
 from padless.batching.state import LoaderState, Wording
 from padless.batching.timeline import Position
+from padless.cli.preflight import HOW_TO_START_AFRESH, check_replication
 from padless.config.arguments import DatasetKeys, LoaderArguments
 from padless.config.dataset import FinetuningConfig, GroupsConfig, PreferenceConfig, TextConfig
+from padless.config.keys import check_count
 from padless.config.loader import LoaderConfig, parse_loader
 from padless.data.leaks import check_holdout
 from padless.integrations.composer import guards
@@ -25,17 +27,12 @@ from padless.integrations.composer.clock_sampler import ClockSampler
 from padless.integrations.composer.internals import CallingTrainer
 from padless.integrations.composer.models import FlatRowModel
 from padless.model.objective import CrossEntropy
-from padless.util.errors import PadlessError, briefly
+from padless.util.errors import PadlessError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 __all__ = ["build_finetuning_loader", "build_groups_loader", "build_preference_loader", "build_text_loader"]
-
-HOW_TO_START_AFRESH = (
-    "To start the data afresh, name the checkpoint in `load_path`, with a new `save_folder`, and set "
-    "`load_weights_only: true`."
-)
 
 
 def build_finetuning_loader(
@@ -112,10 +109,9 @@ def build_text_loader(
 
 def build_loader(config: LoaderConfig, tokenizer: "PreTrainedTokenizerBase", device_batch_size: int) -> DataSpec:
     """Build any of the loaders, for this rank. All ranks call this together."""
-    if not isinstance(device_batch_size, int) or device_batch_size < 1:
-        raise PadlessError(
-            f"The batch size of a device must be a whole number from 1, not {briefly(device_batch_size)}."
-        )
+    check_count(
+        "The batch size of a device, from `global_train_batch_size` or `device_eval_batch_size`,", device_batch_size
+    )
     count_tokens, world_size = token_counter(config.keys.token_counter), dist.get_world_size()
     global_batch_size = device_batch_size * count_data_ranks(world_size, config.dataset.replication)
     batches = _SavedBatches(config, tokenizer, global_batch_size, dist.get_global_rank(), world_size)
@@ -185,8 +181,10 @@ class Loader(BatchLoader):
     def _meet_model(self, trainer: CallingTrainer) -> None:
         """Refuse a model that cannot take this loader's batches, and let its objective see the run's data."""
         batches, model, state = self.dataset, trainer.model, trainer.state
-        guards.check_replication(batches.config.dataset.replication, guards.tensor_parallel_degree(state), "dataset")
+        check_replication(batches.config.dataset.replication, guards.tensor_parallel_degree(state), "dataset")
         guards.check_objective_takes_loader(model, keeps_groups_whole=batches.keeps_groups_whole)
+        if isinstance(model, FlatRowModel):
+            batches.balance_for(model.config_values())
         if is_flat(filler(batches.collator)):
             guards.check_model_reads_flat_rows(trainer)
         if isinstance(model, FlatRowModel) and not isinstance(model.objective, CrossEntropy):

@@ -6,20 +6,11 @@ from composer.loggers import Logger
 
 from padless.batching.flat import BOUNDS
 from padless.batching.metadata import METADATA, BatchMetadata
+from padless.cli.preflight import leaking_model_error
 from padless.integrations.composer.internals import CallingTrainer
 from padless.integrations.composer.models import FlatRowModel, device_of
 from padless.model.fsdp_mean import average_sharded_gradients
 from padless.model.objective import CrossEntropy
-from padless.util.errors import PadlessError
-
-
-def leaking_model_error(model: str) -> PadlessError:
-    """Return the error for a stock model that is given flat rows."""
-    return PadlessError(
-        f"A padding-free loader cannot feed {model}: the examples of a flat row would attend to each other. Set the "
-        "model's `name` to `padless_causal_lm` or `padless_mpt` (in Python, wrap it in `padless.CausalLM`), or give "
-        "the loader `collator: padded`."
-    )
 
 
 def check_model_reads_flat_rows(trainer: CallingTrainer) -> None:
@@ -32,15 +23,6 @@ def check_objective_takes_loader(model: object, *, keeps_groups_whole: bool) -> 
     """Refuse a loader whose batches the model's objective cannot take. A stock model's loss is cross-entropy."""
     objective = model.objective if isinstance(model, FlatRowModel) else CrossEntropy()
     objective.check_batch(BatchMetadata([], [], []).replace(keeps_groups_whole=keeps_groups_whole))
-
-
-def check_replication(replication: int, tensor_parallel_degree: int, where: str) -> None:
-    """Refuse a loader that would give the ranks of a tensor-parallel group different batches."""
-    if tensor_parallel_degree > 1 and replication != tensor_parallel_degree:
-        raise PadlessError(
-            f"The {tensor_parallel_degree} ranks of a tensor-parallel group must get the same batch, and "
-            f"`{where}.replication` is {replication}. Set it to {tensor_parallel_degree}."
-        )
 
 
 def tensor_parallel_degree(state: State) -> int:

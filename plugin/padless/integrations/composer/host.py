@@ -25,6 +25,12 @@ class ComposerHost(Host):
 
         train(config).close()
 
+    def check(self, config: YamlMapping) -> None:
+        if is_installed("composer"):
+            from padless.integrations.composer.train.check import check_keys
+
+            check_keys(config, self)
+
     def evaluate(self, config: TrainingYaml, checkpoint: str | None) -> dict[str, Summary]:
         if not is_installed("composer"):
             return super().evaluate(config, checkpoint)

@@ -38,6 +38,7 @@ from padless.model.objective import (
 from padless.model.padded.model_patch import ModelPatch, patch_of
 from padless.model.precision import FP8_TOKEN_MULTIPLE, has_fp8_layers
 from padless.model.scorer import Scorer, Sharing
+from padless.util.json_value import JsonValue
 from padless.util.labels import IGNORED
 
 if TYPE_CHECKING:
@@ -127,6 +128,10 @@ class FlatRowModel(AnyConfigModel):
     def layout_options(self) -> LayoutOptions:
         """Return what this model would do with a flat row now. A loader sizes microbatches by it."""
         return self.scorer.layout_options()
+
+    def config_values(self) -> dict[str, JsonValue]:
+        """Return the model's config as a mapping. A loader balances ranks by it."""
+        return self.scorer.backbone.config.to_dict()
 
     def prepare_objective(self, loaders: Sequence[RankBatches], state: State) -> None:
         """Let the objective go through the data, as DPO does for its reference. All ranks call this together."""

@@ -16,7 +16,6 @@ from composer.utils import dist
 from padless.batching.counters import count_with_padding
 from padless.batching.metadata import METADATA, BatchMetadata
 from padless.batching.rank_batches import RankBatches
-from padless.batching.ranks import cost
 from padless.batching.state import HISTORY, fingerprint_at
 from padless.cli.run_config import LOADERS
 from padless.config.keys import plain
@@ -178,6 +177,7 @@ class Monitor(Callback):
     def _own_counts(self) -> dict[str, float]:
         metadata, names = self._metadata, self._source_names
         # Sharing lightens a rank in proportion to the tokens that it saves.
+        cost = self._batches.assignment.cost
         work = cost(np.array(metadata.lengths)).sum() * self._computed / max(sum(metadata.lengths), 1)
         counts = {"work": work, "sequences": len(metadata.lengths), "computed": self._computed}
         counts.update({key: metadata.counts[key] if metadata.counts else 0 for key in (*_LOST, *_OF_SKIPPED_STEPS)})

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from padless.config.keys import Keys
+from padless.config.keys import LARGEST_COUNT, Keys
 from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import PadlessError
 
@@ -49,9 +49,9 @@ class RunKeys(TrainerKeys):
     optimizer: YamlMapping
     scheduler: YamlMapping
     train_loader: YamlMapping
-    global_train_batch_size: int = Field(ge=1)
+    global_train_batch_size: int = Field(ge=1, le=LARGEST_COUNT)
     device_train_microbatch_size: int | float | Literal["auto"] = "auto"
-    device_eval_batch_size: int | None = Field(None, ge=1)
+    device_eval_batch_size: int | None = Field(None, ge=1, le=LARGEST_COUNT)
     max_seq_len: int | None = None
     eval_loader: YamlMapping | list[YamlMapping] | None = None
     eval_loaders: list[YamlMapping] | None = None

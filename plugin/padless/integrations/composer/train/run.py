@@ -2,14 +2,14 @@
 
 import contextlib
 import copy
-import dataclasses
 import os
 from typing import Literal
 
 from composer import Callback, Evaluator, Time, Timestamp, TimeUnit, Trainer
-from composer.utils import FSDPConfig, dist, get_device, reproducibility
+from composer.utils import dist, get_device, reproducibility
 
 from padless.batching.distributed import all_finish_together
+from padless.cli.preflight import check_and_complete_loaders
 from padless.cli.run_config import LOADERS, key_of, loaders_of, parse
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import CALLBACK_NAME
@@ -17,13 +17,13 @@ from padless.config.model import parse_model
 from padless.config.values import YamlMapping
 from padless.integrations.composer.configured import ConfiguredGenerationEval, ConfiguredMonitor
 from padless.integrations.composer.data_spec import build_loader
-from padless.integrations.composer.preflight import check_and_complete_loaders
+from padless.integrations.composer.train.check import check_fsdp_keys
 from padless.integrations.composer.train.hf_checkpointer import HuggingFaceCheckpointer
 from padless.integrations.composer.train.keys import RunKeys, TrainerKeys, parse_run
 from padless.integrations.composer.train.model import build_model
 from padless.integrations.composer.train.parts import OptimizerPlan, build_part, build_profiler
 from padless.model.unpickling import without_pickled_code
-from padless.util.errors import PadlessError, suggest, warn_once
+from padless.util.errors import PadlessError, warn_once
 from padless.util.extensions import require
 from padless.util.secrets import config_without_secrets
 
@@ -157,12 +157,7 @@ def _eval_batch_size(keys: RunKeys, microbatch_size: MicrobatchSize) -> int:
 
 def _fsdp_config(keys: RunKeys) -> YamlMapping | None:
     """Return a checked copy of `fsdp_config`, or None if FSDP is not used."""
-    known = [field.name for field in dataclasses.fields(FSDPConfig) if field.init]
-    for key in keys.fsdp_config or ():
-        if key in ("load_planner", "save_planner"):
-            raise PadlessError(f"`fsdp_config.{key}` names a part of LLM Foundry's registry. Remove it.")
-        if key not in known:
-            raise PadlessError(f"`fsdp_config.{key}` is not a known key. {suggest(key, known)}")
+    check_fsdp_keys(keys)
     if keys.fsdp_config is not None and dist.get_world_size() == 1:
         warn_once("On one rank, `fsdp_config` has no effect, its activation checkpointing included.")
         return None

@@ -1,18 +1,42 @@
-"""Trying the first rows of data that is tokenised as it is read, so that a fault shows before the model loads."""
+"""Checking a loader's data before the model loads: its stores, or else its first rows."""
 
 import numpy as np
 
 from padless.batching.schedule import Schedule
 from padless.config.dataset import DatasetConfig, FinetuningConfig
+from padless.config.loader import LoaderConfig
 from padless.data.examples.encoded import Example, RowLog
-from padless.data.warnings import missing_weight_field
+from padless.data.warnings import check_weight_fields, missing_weight_field, store_warnings
 from padless.util.errors import PadlessError, counted, warn_once
 
 _PLACES_TO_TRY = 1000
 _PLACES_TO_FIND_WEIGHT = 20_000
 
 
-def check_first_rows(schedule: Schedule, keys: DatasetConfig) -> None:
+def check_data(schedule: Schedule, config: LoaderConfig) -> list[str]:
+    """Refuse data that cannot be trained as the keys say, and return what the user should know of it."""
+    dataset, keys = schedule.dataset, config.dataset
+    warnings: list[str] = []
+    if not dataset.is_tokenised:
+        _check_first_rows(schedule, keys, is_evaluation=config.keys.evaluation)
+    if dataset.is_tokenised or keys.packing:  # Otherwise rows are met only as they are read.
+        check_weight_fields(dataset.stores(), [source.dataset for source in config.sources])
+        for store in dataset.stores():
+            warnings += store_warnings(store, keys)
+            if config.is_padded and store.counts["weighted_replies"]:
+                raise weights_need_flat_rows()
+    return warnings
+
+
+def weights_need_flat_rows() -> PadlessError:
+    """Return the error for weighted rows in a padded batch."""
+    return PadlessError(
+        "Some rows or turns have a weight other than 0 and 1, which a padded batch cannot carry to the loss. Use "
+        "`collator: padding_free`, or remove those weights."
+    )
+
+
+def _check_first_rows(schedule: Schedule, keys: DatasetConfig, *, is_evaluation: bool) -> None:
     """Read up to the first row that gives an example. Refuse data that has a wrong field, or nothing to train on."""
     dataset, epoch_size, row_log = schedule.dataset, schedule.order.size(0), RowLog()
     tried = min(_PLACES_TO_TRY, epoch_size)
@@ -26,11 +50,14 @@ def check_first_rows(schedule: Schedule, keys: DatasetConfig) -> None:
             return
         row_log.add(reading.row_log or RowLog())
     are_left_out = row_log.counts["rows_of_other_side"] or row_log.counts["filtered_rows"]
-    if are_left_out and not row_log.notes and tried < epoch_size:
+    if are_left_out and tried < epoch_size:
         return
     cause = f" One was {row_log.notes[0]['fate']}: {row_log.notes[0]['reason']}." if row_log.notes else ""
     rows = f"{counted(tried, 'row')} of {dataset.inputs[0][0].name}"
-    raise PadlessError(f"There is nothing to train on in the first {rows}.{cause}")
+    if row_log.counts["rows_of_other_side"]:
+        side, remedy = ("for training", "Raise") if is_evaluation else ("aside", "Lower")
+        cause += f" `holdout` keeps {row_log.counts['rows_of_other_side']:,} of them {side}. {remedy} it, or add rows."
+    raise PadlessError(f"There is nothing to {'evaluate' if is_evaluation else 'train on'} in the first {rows}.{cause}")
 
 
 def _check_weight_field(schedule: Schedule, keys: DatasetConfig) -> None:

@@ -1,29 +1,33 @@
 """Checking the loaders of a training YAML against the rest of it, before anything loads."""
 
 import os
-from fnmatch import fnmatch
 from pathlib import Path
 
 from padless.batching.collators import collator_factory
 from padless.batching.counters import token_counter
 from padless.batching.state import stock_checkpoint_error
 from padless.cli.registry import HostRegistry
-from padless.cli.run_config import LOADERS, key_of, loaders_of, parse, run_keys
+from padless.cli.run_config import LOADERS, ignores_data_state, key_of, loaders_of, parse, run_keys
 from padless.config.evaluation import CALLBACK_NAME
 from padless.config.loader import LoaderConfig
 from padless.config.model import PAIR_MODELS
 from padless.config.values import YamlMapping
-from padless.integrations.composer.data_spec import HOW_TO_START_AFRESH
-from padless.integrations.composer.guards import check_replication, leaking_model_error
 from padless.model.objective import whole_groups_error
 from padless.objectives.pairs import not_pairs_error
 from padless.util.errors import PadlessError, warn_once
 
 _STOCK_MODELS = ("hf_causal_lm", "mpt_causal_lm", "hf_t5", "contrastive_lm", "finetune_embedding_model")
+HOW_TO_START_AFRESH = (
+    "To start the data afresh, name the checkpoint in `load_path`, with a new `save_folder`, and set "
+    "`load_weights_only: true`."
+)
 
 
-def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
-    """Check every loader of a YAML, and add to padless's loaders, in place, what they must know of the run."""
+def check_and_complete_loaders(config: YamlMapping, host: HostRegistry, world_size: int | None = None) -> None:
+    """Check every loader of a YAML, and add to padless's loaders, in place, what they must know of the run.
+
+    Without a `world_size`, it is that of the launcher.
+    """
     model = str((config.get("model") or {}).get("name"))
     has_own_objective = (config.get("model") or {}).get("objective") is not None
     for role, loader in loaders_of(config).items():
@@ -40,7 +44,7 @@ def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
         parsed = parse(loader, where, host)
         collator_factory(parsed.keys.collator)  # These two refuse a name that they do not know.
         token_counter(parsed.keys.token_counter)
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # On one rank, Foundry drops `tp_config`.
+        if (world_size or int(os.environ.get("WORLD_SIZE", 1))) > 1:  # On one rank, Foundry drops `tp_config`.
             degree = (config.get("tp_config") or {}).get("tensor_parallel_degree", 1)
             check_replication(parsed.dataset.replication, degree, f"{where}.dataset")
         _check_collator(parsed, model, where)
@@ -48,6 +52,24 @@ def check_and_complete_loaders(config: YamlMapping, host: HostRegistry) -> None:
             _check_sharded_checkpoint(config)
         elif parsed.keys.drop_last:
             warn_once(f"`{where}.drop_last` has no effect: evaluation scores every row.")
+
+
+def leaking_model_error(model: str) -> PadlessError:
+    """Return the error for a stock model that is given flat rows."""
+    return PadlessError(
+        f"A padding-free loader cannot feed {model}: the examples of a flat row would attend to each other. Set the "
+        "model's `name` to `padless_causal_lm` or `padless_mpt` (in Python, wrap it in `padless.CausalLM`), or give "
+        "the loader `collator: padded`."
+    )
+
+
+def check_replication(replication: int, tensor_parallel_degree: int, where: str) -> None:
+    """Refuse a loader that would give the ranks of a tensor-parallel group different batches."""
+    if tensor_parallel_degree > 1 and replication != tensor_parallel_degree:
+        raise PadlessError(
+            f"The {tensor_parallel_degree} ranks of a tensor-parallel group must get the same batch, and "
+            f"`{where}.replication` is {replication}. Set it to {tensor_parallel_degree}."
+        )
 
 
 def move_eval_first_to_generation(config: YamlMapping) -> None:
@@ -88,10 +110,8 @@ def _check_collator(loader: LoaderConfig, model: str, where: str) -> None:
 
 def _check_sharded_checkpoint(config: YamlMapping) -> None:
     """Another loader's sharded checkpoint fails on a missing key, before our loader can say why."""
-    ignored_keys = config.get("load_ignore_keys") or ()
-    ignores_data_state = any(fnmatch("state/dataset_state", pattern) for pattern in ignored_keys)
     folders = []
-    if config.get("load_path") and not (config.get("load_weights_only") or ignores_data_state):
+    if config.get("load_path") and not (config.get("load_weights_only") or ignores_data_state(config)):
         folders.append(str(config["load_path"]))
     if config.get("autoresume") and config.get("save_folder"):
         folders.append(f"{config['save_folder']}/latest-sharded-rank0")
