@@ -14,7 +14,7 @@ CORE_TESTS := tests/model tests/verify tests/cli tests/batching/test_steps.py te
 	tests/under_trainer tests/under_lm_eval
 # Beside Foundry, TRL is installed for its chat templates alone: it needs a later transformers than Foundry allows.
 TRL := trl==1.20.0
-COMPOSER_TESTS := $(addprefix tests/under_composer/,test_train.py test_wrapper.py test_pipeline.py)
+COMPOSER_TESTS := $(addprefix tests/under_composer/,test_train.py test_wrapper.py test_pipeline.py test_streaming.py)
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 
 .PHONY: setup quick test test-foundry test-core test-composer models lint demo bench lock
@@ -31,7 +31,7 @@ $(UV):
 	$(UV) pip install --quiet --python .venv/bin/python --no-deps --editable . $(TRL)
 	touch $@
 
-# padless-core with transformers 5: with TRL and lm-eval on the newest torch, and with Composer.
+# padless-core with transformers 5: with TRL and lm-eval on the newest torch, and with Composer and Streaming.
 .venv-%/.ready: locks/%.lock plugin/pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .uv/bin/python $(@D)
 	$(UV) pip sync --quiet --python $(@D)/bin/python $<
@@ -91,4 +91,5 @@ lock: | $(UV)
 	$(LOCK) --extra dev pyproject.toml --output-file requirements.lock
 	$(LOCK) --extra lm-eval plugin/pyproject.toml locks/tests.in locks/core.in --overrides locks/core-overrides.in \
 		--output-file locks/core.lock
-	$(LOCK) --extra composer plugin/pyproject.toml locks/tests.in --output-file locks/composer.lock
+	$(LOCK) --extra composer --extra streaming plugin/pyproject.toml locks/tests.in --overrides plugin/overrides.txt \
+		--output-file locks/composer.lock

@@ -22,6 +22,7 @@ from benchmarks import (
     release,
     results,
     scale,
+    starting,
     training,
     trees,
 )
@@ -53,6 +54,7 @@ BENCHMARKS = {
     "prepare": data_path.preparing,
     "loader": data_path.loading,
     "packing": data_path.packing,
+    "starting": starting.starting,
     "scale": scale.scale,
 }
 

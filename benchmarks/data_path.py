@@ -15,7 +15,8 @@ import numpy as np
 import padless
 from benchmarks.results import Result, median_ratio
 from benchmarks.sets import save
-from padless.batching.ranks import assign_ranks, cost
+from padless.batching.cost import DEFAULT_COST
+from padless.batching.ranks import assign_ranks
 from padless.batching.timeline import Position, Stage, Timeline
 from padless.batching.windows import Windows
 from padless.data.store.lengths import LengthIndex, count_lengths, write_by_length
@@ -129,7 +130,7 @@ def _busy(lengths: np.ndarray, capacity: int, packs_per_rank: int) -> float:
     for step in range(epoch.size(0) // (8 * packs_per_rank)):
         sequences, packs = epoch.windows.picks(Position(0, step))
         ranks = assign_ranks(lengths[sequences], packs, 8, **limits)
-        loads.append(np.bincount(ranks, cost(lengths[sequences]), 8))
+        loads.append(np.bincount(ranks, DEFAULT_COST(lengths[sequences]), 8))
     return float(np.mean(loads) / np.max(loads, axis=1).mean())
 
 

@@ -1,6 +1,7 @@
 """`padless train`. These run on transformers 4.51 and on 5."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,8 +50,9 @@ def test_a_key_that_cannot_be_honoured_is_refused_before_the_model_loads(tiny, m
     assert cause in errors
 
 
-@pytest.mark.skipif(is_installed("streaming"), reason="for an environment without Streaming and Foundry")
-def test_streams_and_code_for_foundry_are_refused_by_their_keys(tiny):
+@pytest.mark.skipif(is_installed("llmfoundry"), reason="for an environment without Foundry")
+def test_streams_without_streaming_and_code_for_foundry_are_refused_by_their_keys(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "streaming", None)
     path = save_yaml(run_config(tiny, {"remote": "s3://bucket/data"}))
     assert "`train_loader.dataset.remote` needs `streaming`" in command("train", path, main=main)[2]
     Path("mine.py").write_text("from llmfoundry.registry import loggers")

@@ -6,10 +6,11 @@ from omegaconf import OmegaConf
 from helpers import ROOT, ask, save_yaml
 from runs import train
 
+# The tests of `padless train` run those two.
+YAMLS = sorted(path for path in (ROOT / "yamls").glob("*.yaml") if path.stem not in ("lora", "cluster"))
 
-@pytest.mark.parametrize(
-    "path", sorted(each for each in (ROOT / "yamls").glob("*.yaml") if each.stem != "lora"), ids=lambda path: path.stem
-)
+
+@pytest.mark.parametrize("path", YAMLS, ids=lambda path: path.stem)
 def test_it_trains_on_the_tokens_that_plan_counts(path, data_and_model, tmp_path, capfd):
     data, model = data_and_model
     (tmp_path / "runs").mkdir()
