@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := --quiet --numprocesses 2 --dist worksteal
 # These need no host, and depend on the versions of torch and transformers.
 CORE_TESTS := tests/model tests/verify tests/cli tests/batching/test_steps.py tests/batching/test_core_alone.py \
-	tests/objectives/test_pair_models.py tests/objectives/test_own_objective.py \
+	tests/objectives/test_pair_models.py tests/objectives/test_own_objective.py tests/objectives/test_policy_loss.py \
 	tests/data/examples/test_every_template.py tests/data/examples/test_template_parts.py \
 	tests/under_trainer tests/under_lm_eval
 # Beside Foundry, TRL is installed for its chat templates alone: it needs a later transformers than Foundry allows.

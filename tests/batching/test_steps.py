@@ -77,6 +77,7 @@ def test_many_ranks_with_shared_prefixes_agree_on_their_microbatches(numbers, mo
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_two_torchrun_ranks_give_the_weights_and_answers_of_one_under_ddp_and_fsdp2(tiny):
     arguments = tiny, write_rows("a.jsonl", ROWS)  # The last step has one row, so one rank gets filler.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", free_port()]
@@ -152,7 +153,8 @@ def test_a_microbatch_that_is_edited_is_trained_as_edited(numbers, edit):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("is_checkpointed", [pytest.param(False, marks=pytest.mark.sweep), True])
+@pytest.mark.once
 def test_a_compiled_model_has_the_same_gradient_and_a_bounded_number_of_graphs(numbers, is_checkpointed):
     torch.compiler.reset()
     model, counter, graphs = tiny_model("llama"), CompileCounterWithBackend("aot_eager"), []

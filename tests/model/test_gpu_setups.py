@@ -299,6 +299,7 @@ def test_a_tensor_parallel_head(tmp_path, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_tensor_parallel_head_on_two_ranks(tmp_path):
     torch.multiprocessing.spawn(train_with_parallel_head, (2, tmp_path / "store"), nprocs=2)
 

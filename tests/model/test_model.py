@@ -181,9 +181,10 @@ PYTHIA, GPT2 = "EleutherAI/pythia-160m", "openai-community/gpt2"
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "is_autocast"),
-    sweep(itertools.product([PYTHIA, GPT2], [False, True]), always=[(PYTHIA, False), (GPT2, True)]),
+    sweep(itertools.product([PYTHIA, GPT2], [False, True]), always=[(PYTHIA, False)]),
 )
 @pytest.mark.usefixtures("fast_bfloat16")
+@pytest.mark.once
 def test_sound_models_with_rough_logits_pass_the_check_in_bf16_and_fail_it_when_they_leak(name, is_autocast):
     try:
         model = AutoModelForCausalLM.from_pretrained(name).to(torch.float32 if is_autocast else torch.bfloat16)
@@ -317,6 +318,7 @@ def test_a_sequence_beyond_learned_positions_is_refused():
     ("module", "absent"),
     [("padless.model.flat_model", "composer llmfoundry pydantic xxhash"), ("padless.order.shuffle", "torch pydantic")],
 )
+@pytest.mark.once
 def test_the_lower_layers_import_without_the_hosts(module, absent):
     code = f"import sys; sys.modules.update(dict.fromkeys({absent.split()})); import {module}"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -45,6 +45,7 @@ def test_the_guides_loss_has_the_gradient_of_a_plain_loop(numbers, microbatch_si
     torch.testing.assert_close(sum(output.objective_outputs["clipped"] for output in outputs), clipped)
 
 
+@pytest.mark.once
 def test_two_ranks_give_the_weights_of_one(tiny):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     subprocess.run([*launcher, "--rdzv-endpoint=127.0.0.1:0", ROOT / "tests" / "policy_loop.py", tiny], check=True)

@@ -160,7 +160,7 @@ def test_a_large_lazy_corpus_is_estimated_from_a_sample_unless_asked(tiny, is_st
         assert estimate[key] == pytest.approx(exact[key], rel=0.03)
 
 
-@pytest.mark.parametrize("program", [None, main], ids=["foundry", "core"])
+@pytest.mark.parametrize("program", [pytest.param(None, marks=pytest.mark.slow), main], ids=["foundry", "core"])
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [

@@ -86,6 +86,7 @@ def test_a_run_evaluates_autoresumes_and_saves_a_folder_with_its_weights(tiny):
     assert resumed.has_the_weights_of(whole)
 
 
+@pytest.mark.once
 def test_a_multimodal_checkpoint_trains_on_text_under_ddp_and_is_saved_whole(numbers):
     (model := build("gemma3")).save_pretrained("gemma")
     numbers.save_pretrained("gemma")
@@ -98,6 +99,7 @@ def test_a_multimodal_checkpoint_trains_on_text_under_ddp_and_is_saved_whole(num
     assert not any("vision" in name for name in changed)
 
 
+@pytest.mark.once
 def test_with_mixed_initialisation_one_rank_loads_and_fsdp_gives_the_weights_of_one_rank(tiny):
     callbacks = {"hf_checkpointer": {"save_folder": "hf", "save_interval": "1ep"}}
     config = run_config(

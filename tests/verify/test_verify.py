@@ -21,6 +21,7 @@ from tiny_models import tiny_model
 SMALL = ["--device", "cpu", "--steps", "1", "--batch-size", "3"]
 
 
+@pytest.mark.once
 def test_it_passes_from_a_checkout_with_torch_transformers_and_numpy_alone(tmp_path):
     absent = [
         "composer",
@@ -57,7 +58,8 @@ def test_it_passes_from_a_checkout_with_torch_transformers_and_numpy_alone(tmp_p
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("part", ["fused_forward", pytest.param("fused_backward", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("part", ["fused_forward", pytest.param("fused_backward", marks=pytest.mark.sweep)])
+@pytest.mark.once
 def test_it_fails_on_a_broken_kernel(monkeypatch, capsys, tiny, part):
     sound = getattr(FusedOnCpu, part)
     monkeypatch.setattr(FusedOnCpu, part, lambda *given, **named: [1.05 * each for each in sound(*given, **named)])

@@ -92,7 +92,7 @@ def test_overlong_error_names_the_row(numbers):
         text_loader(numbers, {"path": path, "max_seq_len": 4, "overlong": "error"})
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_every_token_of_the_peps_appears_once_in_packs_that_are_99_percent_full(smollm2):
     path = real_data("peps.jsonl")
     spec = text_loader(smollm2, {"path": path, "max_seq_len": 2048, "packing": True, "shuffle": True}, 1)

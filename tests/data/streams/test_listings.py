@@ -18,8 +18,6 @@ from streaming.base.storage import download
 from helpers import loader, write_mds
 from padless import PadlessError
 
-pytestmark = pytest.mark.quick
-
 
 def publish(odd):
     """Writes sets with the same index, which differ in one row of a middle shard."""
