@@ -12,7 +12,7 @@ from padless.integrations.composer.internals import unwrapped_model
 from padless.objectives.merging import merged
 
 if TYPE_CHECKING:
-    from composer.core import State
+    from composer.core import Event, State
     from composer.loggers import Logger
     from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -43,11 +43,17 @@ class FoundryExport(Export):
         super().__init__(save_folder, huggingface_folder_name, overwrite, merge_lora)
         self._generation_config: GenerationConfig | None = None
         self._tokenizer: PreTrainedTokenizerBase | None = None
+        self._merging_checkpointers: list[HuggingFaceCheckpointer] = []
 
     def init(self, state: "State", logger: "Logger") -> None:
         for callback in state.callbacks:
             if isinstance(callback, HuggingFaceCheckpointer):
                 self._fill_hooks(callback, state)
+
+    def run_event(self, event: "Event", state: "State", logger: "Logger") -> None:
+        super().run_event(event, state, logger)
+        while self._merging_checkpointers:  # Their next export begins from the adapter again.
+            self._merging_checkpointers.pop().using_peft = True
 
     def _fill_hooks(self, checkpointer: HuggingFaceCheckpointer, state: "State") -> None:
         stock_transform = checkpointer.transform_model_and_tokenizer
@@ -59,6 +65,7 @@ class FoundryExport(Export):
             if self.merges(unwrapped_model(state)):
                 # On a CPU, its weights may be those of the model that is trained.
                 model, checkpointer.using_peft = merged(copy.deepcopy(model).float()).to(checkpointer.dtype), False
+                self._merging_checkpointers.append(checkpointer)
             self._generation_config, self._tokenizer = self.generation_config(model), self.tokenizer(tokenizer)
             return stock_transform(model, self._tokenizer)
 

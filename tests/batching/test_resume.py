@@ -114,4 +114,4 @@ def test_the_state_of_a_stock_loader_is_refused(numbers, state):
 def test_a_later_state_is_refused(numbers):
     steps_of_rank = loader(numbers, dataset_for({})).dataloader.dataset
     with pytest.raises(PadlessError, match="later padless"):
-        steps_of_rank.load_state_dict({**steps_of_rank.state_dict(0, True), "order_version": 3})
+        steps_of_rank.load_state_dict({**steps_of_rank.state_dict(0, True), "order_version": 4})

@@ -60,6 +60,12 @@ CASES = {
     "lazy documents": lambda: ("text", {**file(DOCUMENTS), "lazy": True}),
     "streamed": lambda: ("finetuning", two_streams()),
     "streamed documents, packed": lambda: ("text", {**stream(DOCUMENTS), "packing": True}),
+    "streamed, with a stage": lambda: (
+        "finetuning",
+        {**two_streams(), "stages": [{"at": "2ba", "weights": {"a": 3, "b": 1}}]},
+    ),
+    "streamed in a fixed mix": lambda: ("finetuning", {**two_streams(), "sampling_method": "fixed"}),
+    "packed in a fixed mix": lambda: ("text", {**stream(DOCUMENTS), "packing": True, "sampling_method": "fixed"}),
     "in a list": lambda: ("finetuning", {"examples": ListDataset(rows_with_answers(13, 3))}),
 }
 

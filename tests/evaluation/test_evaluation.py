@@ -1,6 +1,7 @@
 """Evaluation by generation, and `padless score`."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -212,7 +213,7 @@ def test_a_saved_checkpoint_gives_the_file_that_its_run_wrote(config, is_lora):
     config["callbacks"]["hf_checkpointer"] = {"save_folder": "hf", "save_interval": "1ep", "precision": "float32"}
     train({**config, "save_folder": "saved"})
     expected = read_rows("predictions/eval-step5.jsonl")
-    for checkpoint, name in (("saved/latest-rank0.pt", "step5"), ("hf/huggingface/ba5", "step0")):
+    for checkpoint, name in (("saved/latest-rank0.pt", "step5"), ("hf/huggingface/ba5", "ba5-[0-9a-f]{6}")):
         result = ask(
             "evaluate",
             save_yaml(config),
@@ -220,7 +221,7 @@ def test_a_saved_checkpoint_gives_the_file_that_its_run_wrote(config, is_lora):
             checkpoint,
             "callbacks.padless_generation_eval.output_dir=again",
         )
-        assert result["eval"]["predictions"] == f"again/eval-{name}.jsonl"
+        assert re.fullmatch(rf"again/eval-{name}\.jsonl", result["eval"]["predictions"])
         for found, line in zip(read_rows(result["eval"]["predictions"]), expected, strict=True):
             assert (found["prediction"], found["scores"]) == (
                 line["prediction"],

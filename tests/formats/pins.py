@@ -27,8 +27,10 @@ def parsed(state):
         fingerprint["history"] = {
             key: value for key, value in fingerprint["history"].items() if key in ("stages", "skipped")
         }
+    for mixture in fingerprint["history"].get("blends", ()):
+        mixture.pop("version", None)
     fingerprint.get("reference", {}).pop("probes", None)
-    return {**state, "fingerprint": fingerprint}
+    return {**state, "order_version": None, "fingerprint": fingerprint}
 
 
 def copy_inputs():

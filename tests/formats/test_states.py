@@ -26,7 +26,7 @@ def test_a_state_resumes_in_its_order(run, ranks):
 
 
 def test_a_run_in_that_version_of_the_order_has_the_same_steps_on_each_rank_and_the_same_state(run, monkeypatch):
-    for module in ("order.planner", "order.store_planner", "batching.state"):
+    for module in ("order.planner", "order.store_planner"):
         monkeypatch.setattr(f"padless.{module}.ORDER_VERSION", 2)
     state = None
     for launch in run["launches"]:

@@ -125,7 +125,8 @@ def test_a_run_says_once_which_kernel_it_has(caplog):
     with caplog.at_level(logging.INFO, "padless"):
         for architecture in ("llama", "llama", "gemma2"):
             FlatModel(tiny_model(architecture))(flat_batch(RELATED))
-    assert [(record.levelname, record.getMessage().partition(", since ")[2][:60]) for record in caplog.records] == [
+    records = [record for record in caplog.records if "kernel" in record.getMessage()]
+    assert [(record.levelname, record.getMessage().partition(", since ")[2][:60]) for record in records] == [
         ("INFO", ""),
         ("WARNING", "torch's fused kernel for the CPU does not have a softcap. On"),
     ]

@@ -235,7 +235,7 @@ def test_a_device_map_over_two_devices(moved, is_head_plain, objective, caplog):
     assert (gradients - gradient(reference)).norm() < 1e-4 * gradients.norm()
     assert (output.computed_tokens, output.logits is None) == (SHARED_TOKENS, is_head_plain)
     assert output.target_losses.device == CPU
-    assert "kernel" not in caplog.text
+    assert "attention kernel" not in caplog.text  # None has failed the check.
 
 
 def test_a_device_map_reaches_layers_that_run_on_each_sequence():
@@ -394,4 +394,4 @@ def test_without_a_sound_kernel_the_models_own_attention_is_used(monkeypatch, ca
     monkeypatch.setattr(attend, "KERNELS", [FaultyKernel("raises"), FaultyKernel("gradient")])
     model, reference = with_reference("llama")
     assert_same_as_alone(FlatModel(model), reference, RELATED)
-    assert "own attention is run on each sequence" in caplog.text
+    assert "layers are run on each sequence" in caplog.text

@@ -149,4 +149,4 @@ def test_plan_show_and_find_work_on_pairs(tiny):
         (9, "chosen"),
         (9, "rejected"),
     ]
-    assert [each["step"] for each in ask("find", path, "--row", 6)] == [2]
+    assert [each["step"] for each in ask("find", path, "--row", 6)] == [2, 2]

@@ -204,7 +204,7 @@ def test_it_fails_where_the_resume_would(tiny):
 def test_ranks_are_balanced_by_the_models_own_cost_and_idle_ones_get_advice(numbers, tiny):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
     LlamaConfig(vocab_size=128256, **sizes).save_pretrained("llama-8b")
-    rows = [{"text": words([5] * (length - 1))} for length in (16000, 8000, 8000)]
+    rows = [{"text": words([5 + row] * (length - 1))} for row, length in enumerate((16000, 8000, 8000))]
     dataset = {"path": write_rows("a.jsonl", rows), "max_seq_len": 16384}
     path = save_yaml(run_config(tiny, dataset, loader_name="padless_text"))
     large = ask("plan", path, "--world-size", 2, "model.pretrained_model_name_or_path=llama-8b")

@@ -222,7 +222,7 @@ def test_a_killed_run_goes_on_with_more_ranks_a_larger_batch_and_a_new_source(ti
     config["train_loader"]["dataset"]["sources"].append(c)
     resumed = launch({**config, "global_train_batch_size": 12}, 2, "resumed")
     trained = [sum(resumed.values(f"padless/sources/{name}/trained")) for name in "abc"]
-    assert [each / sum(trained) for each in trained] == pytest.approx([0.5, 0.2, 0.3], rel=0.02)
+    assert [each / sum(trained) for each in trained] == pytest.approx([0.5, 0.2, 0.3], abs=0.009)  # One row.
 
     fed = [(step, tokens[0] - 10) for step, own in {**killed.steps, **resumed.steps}.items() for tokens in own]
     assert len({row for _, row in fed}) == len(fed) == 10 * 4 + 15 * 12

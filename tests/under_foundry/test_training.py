@@ -35,7 +35,7 @@ def test_examples_with_3_and_90_targets_give_one_gradient(numbers, ranks, microb
 
 
 def test_the_example_for_plain_composer_in_the_docs_runs(tiny):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "composer.md").read_text(), re.DOTALL)
+    code, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "composer.md").read_text(), re.DOTALL)
     write_rows("train.jsonl", pairs(20))
     scope = {}
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny), scope)

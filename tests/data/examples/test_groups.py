@@ -230,4 +230,4 @@ def test_plan_show_and_find_work_for_groups(tiny):
     shown = ask("show", config, "--step", 2)
     assert [entry["row"] for entry in shown] == [5, 6, 6]
     assert {entry["step"] for entry in ask("find", config, "--row", 6)} == {2}
-    assert ask("plan", config)["steps"] == 2
+    assert ask("plan", config, "model.objective=math:fsum")["steps"] == 2

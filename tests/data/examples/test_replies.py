@@ -335,7 +335,7 @@ def test_with_each_a_chat_is_one_unit_for_plan_show_find_packing_and_streams():
     assert [ask("plan", path)["run"][key] for key in ("samples", "tokens")] == counts
     assert (counts[0], ledger(spec)["truncated"]) == (6, 0)
     assert [each["row"] for each in ask("show", path, "--step", 2)] == [5] * 4 + [6] * 6
-    assert [each["step"] for each in ask("find", path, "--row", 5)] == [2]
+    assert [each["step"] for each in ask("find", path, "--row", 5)] == [2] * 4
     streamed = {"local": write_mds("mds", rows, {"messages": "json"}), "path": None}
     for keys in ({"packing": True}, {"packing": True, **streamed}, {"packing": True, "group_by_prefix": True}):
         assert sorted(one_epoch(loader(tokenizer_for("qwen3"), {**dataset, **keys}))) == sorted(one_epoch(spec))

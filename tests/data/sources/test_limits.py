@@ -193,7 +193,7 @@ def test_a_damaged_manifest_is_named_once_and_counts_of_one_are_singular(tiny, m
     DatasetDict(train=Dataset.from_list([{"prompt": "5", "response": "6"}])).save_to_disk("saved")
     path = save_yaml(run_config(tiny, {"path": "saved", "split": "train", "predownload": 3}))
     _, output, notices = command("plan", path)
-    assert "1 row, 1 example, 1 sequence" in output
+    assert "1 sequence from 1 row\n" in output
     assert notices.count("padless:") == 1
     Path("saved", manifest).write_text(content)
     assert f"{manifest} is damaged" in command("plan", path)[2]

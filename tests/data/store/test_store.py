@@ -181,5 +181,5 @@ def test_a_manifest_with_an_unknown_field_is_refused(numbers):
     manifest = {**json.loads(path.read_text()), "counts": {}}
     del manifest["sum"]
     path.write_text(json.dumps({**manifest, "sum": digest(manifest)}))
-    with pytest.raises(PadlessError, match=r"manifest\.json: version 3 has no field `counts`"):
+    with pytest.raises(PadlessError, match=r"manifest\.json: version 4 has no field `counts`"):
         loader(numbers, dataset)

@@ -8,6 +8,7 @@ from streaming.base.format import Reader
 
 from padless.data.sources.mds import MdsFolder, check_shard, raw_file
 from padless.util.disk import digest, digest_file, recall, remember
+from padless.util.errors import PadlessError
 
 
 class CheckedStream(Stream):
@@ -54,7 +55,10 @@ class CheckedStream(Stream):
             return bool(shard.raw_data.hashes)
         recorded_version, recorded_checksum = record
         is_current = self._version(shard) in (recorded_version, None)
-        return is_current and digest_file(raw_file(shard)) == recorded_checksum
+        try:
+            return is_current and digest_file(raw_file(shard)) == recorded_checksum
+        except PadlessError:  # Another thread or process has just evicted it.
+            return False
 
     def _record_path(self, shard: Reader) -> Path:
         return self._cache / "copies" / digest([os.path.realpath(raw_file(shard)), shard.raw_data.hashes])
