@@ -63,7 +63,7 @@ def dpo_outputs(state=None):
 
 
 @pytest.mark.parametrize("state", [None, REFERENCE["state"]], ids=["new run", "resumed"])
-@pytest.mark.parametrize(("shift", "is_served"), [(1e-4, True), (2, False)], ids=["as if rounded", "stale"])
+@pytest.mark.parametrize(("shift", "is_served"), [(1e-3, True), (2, False)], ids=["as if rounded", "stale"])
 def test_a_reference_is_served_from_its_cache_once_it_is_verified(state, shift, is_served):
     shutil.unpack_archive(FORMATS / "e860d4b" / "reference.zip")
     (file,) = Path("cache/references").glob("*/*.bin")
