@@ -1,5 +1,6 @@
 """Checking a training YAML's names and keys against Foundry's registries, without building anything."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 
@@ -10,7 +11,7 @@ from llmfoundry.utils.config_utils import TRAIN_CONFIG_KEYS
 from padless.cli.run_config import key_of, loaders_of
 from padless.config.evaluation import CALLBACK_NAME
 from padless.config.values import YamlMapping, YamlValue
-from padless.integrations.composer.train.check import FSDP_KEYS
+from padless.integrations.composer.train.check import FSDP_KEYS, check_values, try_optimizer
 from padless.util.errors import PadlessError, suggest
 from padless_foundry.causal_lm import PadlessCausalLM
 
@@ -19,16 +20,22 @@ def check_keys(config: YamlMapping) -> None:
     """Refuse what Foundry's `train` would, of the keys that are there. padless's loaders are checked elsewhere."""
     _check_known("", config, TRAIN_CONFIG_KEYS)
     _check_known("fsdp_config.", config.get("fsdp_config"), FSDP_KEYS)
+    check_values(config)
     for role, loader in loaders_of(config).items():
         _registered(f"{key_of(role)}.name", loader.get("name"), registry.dataloaders)
     if model := dict(config.get("model") or {}):
         model_class = _registered("model.name", model.pop("name", None), registry.models)
         if isinstance(model_class, type) and issubclass(model_class, PadlessCausalLM):
             model_class.check_keys(model.keys() - {"master_weights_dtype"})  # Foundry takes that one itself.
+        if adapter := model.get("peft_config"):
+            from peft import LoraConfig
+
+            _check_known("model.peft_config.", adapter, {field.name for field in dataclasses.fields(LoraConfig)})
     if optimizer := dict(config.get("optimizer") or {}):
         optimizer_class = _registered("optimizer.name", optimizer.pop("name", None), registry.optimizers)
         arguments = {key: value for key, value in optimizer.items() if key not in ("disable_grad", "param_groups")}
         _check_arguments("optimizer", optimizer_class, {**arguments, "params": []})
+        try_optimizer(lambda stand_in: optimizer_class(params=stand_in.parameters(), **arguments))
     if scheduler := dict(config.get("scheduler") or {}):
         scheduler_class = _registered("scheduler.name", scheduler.pop("name", None), registry.schedulers)
         _check_arguments("scheduler", scheduler_class, scheduler)

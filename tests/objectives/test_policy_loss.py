@@ -70,6 +70,21 @@ def test_cross_entropy_as_an_objective_is_the_built_in_one(numbers):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
 
 
+def test_a_temperature_may_change_after_the_model_is_made_and_filler_may_raise_anything(numbers):
+    def first_logprob(scores):
+        assert len(scores.group)
+        return scores.logprobs[0]
+
+    net, _ = with_reference("llama")
+    model = padless.FlatModel(net, objective=first_logprob)
+    first_logprob.temperature = 0.5
+    dataset = {"rows": [{"prompt": [5, 6], "completions": [[7]]}], "max_seq_len": 8}
+    ranks = [padless.Steps("groups", numbers, dataset, global_batch_size=2, rank=rank, world_size=2) for rank in (0, 1)]
+    losses = [model(microbatch).loss.item() for steps in ranks for step in steps for microbatch in step]
+    expected = (net(torch.tensor([[5, 6]])).logits[0, -1] / 0.5).log_softmax(0)[7].item()
+    assert losses == pytest.approx([2 * expected, 0], rel=1e-5)
+
+
 def test_dpo_as_an_objective_is_the_built_in_one(numbers):
     def dpo(scores):
         rewards = 0.1 * (scores.sequence_logprobs - scores.columns["reference"]).view(-1, 2)

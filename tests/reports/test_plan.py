@@ -182,6 +182,16 @@ def test_a_large_lazy_corpus_is_estimated_from_a_sample_unless_asked(tiny, is_st
         ("callbacks.speed_monitr={}", "Did you mean `speed_monitor`"),
         ("callbacks.padless_monitor.keep_loss=true", "Did you mean `keep_losses`"),
         ("max_duraton=1ep", "Did you mean `max_duration`"),
+        ("precision=bf16", "`precision` cannot be"),
+        ("save_interval=often", "`save_interval` cannot be"),
+        ("optimizer.lr=fast", "In `optimizer`"),
+        ("device_train_microbatch_size=0", "above 0"),
+        ("autoresume=true", "needs a `save_folder`"),
+        ("model.config_overrides.num_layers=1", "not in the model's config"),
+        ("model.peft_config.target_module=[q_proj]", "Did you mean `target_modules`"),
+        ("model.pretrained_model_name_or_path=.", "no config.json"),
+        ("scheduler=cosine", "`scheduler` must be a mapping"),
+        (f"{GENERATION}.dataset.path=a.jsonl {GENERATION}.metrics=[math:pi]", "must be a function"),
         ("load_path=nowhere.pt", "no checkpoint at nowhere.pt"),
     ],
 )
@@ -191,6 +201,30 @@ def test_it_fails_where_the_run_would(tiny, overrides, cause, program):
     status, _, errors = command("plan", path, "train_loader.dataset.max_seq_len=128", *arguments, main=program)
     assert status == 1
     assert cause in errors
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"cache_limit": "500 gigs"}, "`cache_limit` cannot be"),
+        ({"cache_limit": "1kb"}, "four shards"),
+        ({"streams": {name: {"remote": "mds", "local": "same"} for name in "ab"}, "remote": None}, "Give each its own"),
+    ],
+)
+def test_it_fails_where_streaming_would(tiny, keys, cause):
+    remote = write_mds("mds", prompted(), {"prompt": "str", "response": "str"}, size_limit=900)
+    assert cause in command("plan", save_yaml(run_config(tiny, {"remote": remote, **keys})))[2]
+
+
+@pytest.mark.parametrize("stages", [[], [{"at": "1ep", "weights": {"a": 1, "b": 3}}]])
+def test_a_stages_passes_are_of_the_rows_that_are_fed(tiny, stages):
+    sources = [{"name": name, "path": write_rows(f"{name}.jsonl", pairs(30, seed=ord(name)))} for name in "ab"]
+    config = run_config(tiny, {"sources": sources, "stages": stages}, max_duration="4ep", train_subset_num_batches=5)
+    plan, passes = ask("plan", save_yaml(config)), Counter()
+    for stage in plan["stages"]:
+        passes.update({source["name"]: source["repeats"] for source in stage["sources"]})
+    fed = Counter(entry["source"] for step in range(1, 21) for entry in ask("show", "run.yaml", "--step", step))
+    assert [30 * passes[name] for name in "ab"] == pytest.approx([fed[name] for name in "ab"])
 
 
 @pytest.mark.slow

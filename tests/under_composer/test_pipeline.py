@@ -6,10 +6,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from helpers import EOS, ROOT, ask, command, pairs, read_rows, run_config, save_tiny_llama, save_yaml, write_rows
+from helpers import (
+    EOS,
+    ROOT,
+    ask,
+    command,
+    pairs,
+    read_rows,
+    run_config,
+    save_tiny_llama,
+    save_yaml,
+    write_rows,
+)
 from padless.__main__ import main
 from padless.cli.host import Host
 from padless.cli.main import main as run_command
@@ -80,6 +91,26 @@ def test_the_pipeline_hands_over(tiny, run):
         6,
     )
     assert (policy(TOKENS).logits - tuned(TOKENS).logits).abs().max() > 1e-2
+
+
+def test_an_adapter_is_scored_on_its_own_base_and_no_head_is_made_up(tiny):
+    other = AutoModelForCausalLM.from_pretrained(tiny)
+    other.lm_head.weight.data *= 3
+    other.save_pretrained("other")
+    get_peft_model(AutoModelForCausalLM.from_pretrained("other"), LoraConfig(**LORA)).save_pretrained("adapter")
+    AutoModelForSequenceClassification.from_pretrained(tiny, num_labels=1).save_pretrained("classifier")
+    path = save_yaml(run_config(tiny, {"path": write_rows("a.jsonl", pairs(2))}))
+    for folder in ("other", "adapter"):
+        ask("score-rows", path, "--checkpoint", folder, "--output", f"{folder}.jsonl", main=main)
+    assert read_rows("adapter.jsonl")[0]["logprob"] == pytest.approx(read_rows("other.jsonl")[0]["logprob"])
+    for arguments, cause in (
+        ("--checkpoint classifier", "predicts no tokens"),
+        ("model.pretrained_model_name_or_path=classifier", "predicts no tokens"),
+        ("--checkpoint other model.name=padless_reward", "no trained score"),
+        ("--checkpoint adapter model.name=padless_reward", "no trained score"),
+        ("model.pretrained_lora_id_or_path=adapter model.name=padless_reward", "trained for another head"),
+    ):
+        assert cause in command("score-rows", path, "--output", "scores.jsonl", *arguments.split(), main=main)[2]
 
 
 def test_each_export_gets_predictions_of_its_own_and_an_adapter_on_an_adapter_is_not_left_alone(tiny):

@@ -189,7 +189,7 @@ BUILT_IN = {"padding_free": PaddingFree, "padded": Padded}
 
 def collator_factory(name: str) -> Callable[[CollatorOptions, "PreTrainedTokenizerBase"], Collator]:
     """Return what makes the collator of this name, which is built in or comes from another package's entry point."""
-    factory = choose("collator", name, BUILT_IN)
+    factory = choose("collator", name, BUILT_IN, takes=["tokenizer"])
     return factory if name in BUILT_IN else partial(ThirdParty, factory)
 
 

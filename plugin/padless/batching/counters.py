@@ -27,7 +27,8 @@ def count_samples(batch: Batch) -> int:
 
 def token_counter(name: str) -> Callable[[Batch], dict[str, int]]:
     """Return the counter of this name. It decides only the total: the count that weighs the loss is the true one."""
-    count_total = choose("token_counter", name, {"non_padding": count_without_padding, "all": count_with_padding})
+    built_in = {"non_padding": count_without_padding, "all": count_with_padding}
+    count_total = choose("token_counter", name, built_in, takes=["batch"])
 
     def count_tokens(batch: Batch) -> dict[str, int]:
         metadata: BatchMetadata = batch[METADATA]

@@ -1,12 +1,14 @@
 """What `padless plan` can tell of a model from its config alone."""
 
-import contextlib
 import json
-import os
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
+from padless.cli.model import override_config
+from padless.cli.run_config import is_local_name
+from padless.config.keys import as_dict
+from padless.config.model import PAIR_MODELS
 from padless.config.values import YamlMapping, YamlValue
 from padless.util.errors import PadlessError
 
@@ -17,6 +19,8 @@ def read_model_config(model: Mapping[str, YamlValue], *, is_flat: bool) -> YamlM
     from huggingface_hub.errors import RepositoryNotFoundError
 
     name = model.get("pretrained_model_name_or_path")
+    if not name and model.get("name") in ("hf_causal_lm", "padless_causal_lm", *PAIR_MODELS):
+        raise PadlessError("`model.pretrained_model_name_or_path` is required.")
     if not name:
         return dict(model)  # MPT's keys are its config.
     if Path(name, "adapter_config.json").is_file():
@@ -24,17 +28,19 @@ def read_model_config(model: Mapping[str, YamlValue], *, is_flat: bool) -> YamlM
     try:
         config, _ = transformers.PretrainedConfig.get_config_dict(name)
     except (OSError, ValueError) as error:
-        is_path = name.startswith((".", "/")) or name.count("/") > 1 or os.path.isdir(name.partition("/")[0])
         is_unknown = type(error.__cause__) is RepositoryNotFoundError and not model.get("use_auth_token")
-        if is_path or is_unknown:
+        if is_local_name(name) or is_unknown:
             raise PadlessError(f"Cannot load the model {name}: {str(error).splitlines()[0]}") from None
         return None
-    kind = config.get("model_type")
-    if "auto_map" not in config and kind is not None:  # Otherwise only the start-up check can tell.
-        _check_architecture(kind, config, is_flat=is_flat)
-        with contextlib.suppress(Exception):  # A config's class fills in defaults, and has errors of its own.
-            config = transformers.CONFIG_MAPPING[kind].from_dict(config).to_dict()
-    return _overridden(config, model.get("config_overrides") or {})
+    if not config:
+        raise PadlessError(f"Cannot load the model {name}: it has no config.json.")
+    kind, overrides = config.get("model_type"), as_dict(model.get("config_overrides") or {}, "model.config_overrides")
+    if "auto_map" in config or kind is None:  # Its code comes with it, and only the start-up check can tell.
+        return {**config, **overrides}
+    _check_architecture(kind, config, is_flat=is_flat)
+    with_defaults = transformers.CONFIG_MAPPING[kind].from_dict(config)
+    override_config(with_defaults, overrides, "model.config_overrides")
+    return with_defaults.to_dict()
 
 
 def _check_architecture(kind: str, config: YamlMapping, *, is_flat: bool) -> None:
@@ -50,11 +56,3 @@ def _check_architecture(kind: str, config: YamlMapping, *, is_flat: bool) -> Non
         )
     if is_flat and (config.get("is_encoder_decoder") or kind in lists.get(version[0], {}).get("refused", ())):
         raise PadlessError(f"`{kind}` will be refused padding-free batches. Give the loaders `collator: padded`.")
-
-
-def _overridden(config: YamlMapping, overrides: Mapping[str, YamlValue]) -> YamlMapping:
-    merged = {**config, **overrides}
-    for key, value in overrides.items():
-        if isinstance(value, Mapping) and isinstance(config.get(key), dict):
-            merged[key] = _overridden(config[key], value)
-    return merged

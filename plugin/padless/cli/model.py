@@ -62,8 +62,14 @@ def with_adapter(model: PreTrainedModel, keys: ModelKeys) -> PreTrainedModel:
     """Wrap the model in the saved or new LoRA adapter that the keys ask for, if any."""
     lora_config, dtype = lora_config_of(keys), model.dtype
     if keys.pretrained_lora_id_or_path:
-        from peft import PeftModel
+        from peft import PeftConfig, PeftModel
 
+        is_for_scores = PeftConfig.from_pretrained(keys.pretrained_lora_id_or_path).task_type == "SEQ_CLS"
+        if is_for_scores != (keys.name == "padless_reward"):
+            raise PadlessError(
+                f"The adapter {keys.pretrained_lora_id_or_path} was trained for another head than that of "
+                f"`{keys.name}`. To start from its weights, name it as `pretrained_model_name_or_path`."
+            )
         return _cast_weights(
             PeftModel.from_pretrained(model, keys.pretrained_lora_id_or_path, is_trainable=True), dtype
         )
@@ -92,7 +98,7 @@ def _load_base_model(keys: ModelKeys, *, has_weights: bool) -> PreTrainedModel:
 
     config = AutoConfig.from_pretrained(name, **hub_options)
     config.get_text_config().use_cache = False
-    _override(config, overrides, "model.config_overrides")
+    override_config(config, overrides, "model.config_overrides")
     if keys.pretrained and has_weights:
         return auto_class.from_pretrained(name, config=config, **options, **hub_options)
     with contextlib.nullcontext() if has_weights else weights_on_meta():
@@ -137,7 +143,7 @@ def lora_config_of(keys: ModelKeys) -> LoraConfig | None:
     return LoraConfig(**{**keys.peft_config, **required})
 
 
-def _override(config: PretrainedConfig, overrides: Mapping[str, YamlValue], where: str) -> None:
+def override_config(config: PretrainedConfig, overrides: Mapping[str, YamlValue], where: str) -> None:
     """Apply `config_overrides` to a model's config, in place."""
     for key, value in overrides.items():
         _override_key(config, key, value, f"{where}.{key}")
@@ -157,7 +163,7 @@ def _override_key(config: PretrainedConfig, key: str, value: YamlValue, where: s
         raise PadlessError(f"`{where}` is not in the model's config. {suggest(key, config.to_dict())}")
     current = getattr(config, key)
     if isinstance(value, Mapping) and isinstance(current, PretrainedConfig):
-        _override(current, value, where)
+        override_config(current, value, where)
     elif isinstance(value, Mapping) and isinstance(current, Mapping):
         setattr(config, key, {**current, **value})
     else:

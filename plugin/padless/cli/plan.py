@@ -2,9 +2,9 @@
 
 import copy
 import dataclasses
+import os
 from collections.abc import Iterator
 
-from padless.batching.assignment import assignment_for
 from padless.batching.collators import collator_factory
 from padless.batching.cost import cost_of_model
 from padless.batching.counters import token_counter
@@ -17,10 +17,12 @@ from padless.cli.runs import loader_config, open_run
 from padless.cli.saved_runs import check_resumes, with_history
 from padless.cli.training_yaml import TrainingYaml
 from padless.config.evaluation import CALLBACK_NAME, EvaluationKeys
+from padless.config.keys import as_dict
 from padless.config.model import DPOKeys
 from padless.config.times import parse_duration, parse_time
 from padless.config.values import YamlMapping
 from padless.data.leaks import check_holdout, files_of
+from padless.data.streamed import Streams
 from padless.reports.dry_run import dry_run
 from padless.reports.overlap import overlap_warnings
 from padless.reports.printing import Report
@@ -31,16 +33,17 @@ from padless.util.extensions import choose
 
 _MOST_ROWS_COMPARED_UNASKED = 1_000_000
 _NEEDED_TO_TRAIN = ("model", "optimizer", "scheduler", "max_duration")
-_WARMUP_SCHEDULERS = ("constant_with_warmup", "cosine_with_warmup", "linear_decay_with_warmup")
+_MAPPINGS = ("model", "optimizer", "scheduler", "algorithms", "callbacks", "loggers", "fsdp_config", "tp_config")
+_WARMUP_SCHEDULERS = ("constant_with_warmup", "cosine_with_warmup", "linear_decay_with_warmup", "inv_sqrt_with_warmup")
 
 
 def plan(
     yaml: TrainingYaml, loader: str | None, world_size: int, checkpoint: str | None, most_listed: int, *, is_exact: bool
 ) -> Report:
     """Return the report on one loader. By default it is the training one, and all others are checked too."""
+    config, warnings = _resolved(yaml)
     role = yaml.roles(loader or "train")[0]
     run = open_run(yaml, role, world_size, may_download=is_exact)
-    config, warnings = _resolved(yaml)
     model = config.get("model") or {}
     model_config = read_model_config(model, is_flat=not run.config.is_padded)
     if model_config is None:
@@ -69,6 +72,11 @@ def _resolved(yaml: TrainingYaml) -> tuple[YamlMapping, list[str]]:
             config[key] = yaml[key]
         except PadlessError as error:
             warnings.append(f"`{key}` is not checked. {error}")
+    for key in _MAPPINGS:
+        as_dict(config.get(key) or {}, key)
+    has_run_name = config.get("run_name") or {"RUN_NAME", "COMPOSER_RUN_NAME"} & os.environ.keys()
+    if config.get("autoresume") and not has_run_name:
+        warnings.append("`autoresume` needs a `run_name`, or RUN_NAME in the job's environment.")
     missing = [f"`{key}`" for key in _NEEDED_TO_TRAIN if key not in list(yaml)]
     if missing and not yaml.saved_order:
         warnings.append(f"To train, the YAML also needs {', '.join(missing)}.")
@@ -84,6 +92,8 @@ def _check_keys(yaml: TrainingYaml, config: YamlMapping, world_size: int) -> Non
         from padless.objectives.losses import choose_loss
 
         choose_loss(DPOKeys.take_from(dict(model), "model").loss_type)
+    if config.get("autoresume") and "save_folder" not in list(yaml):
+        raise PadlessError("`autoresume` needs a `save_folder`.")
     _check_warmup(config)
     yaml.host.check(config)
 
@@ -102,7 +112,7 @@ def _check_warmup(config: YamlMapping) -> None:
     if len(set(units())) > 1:
         raise PadlessError(
             f"`scheduler.t_warmup: {scheduler.get('t_warmup')}` must be in the unit of `t_max`, which by default is "
-            f"that of `max_duration: {config['max_duration']}`, or in `dur`."
+            f"that of `max_duration: {config['max_duration']}`. A time in `dur` has that unit too."
         )
 
 
@@ -124,16 +134,20 @@ def _check_first_batch(run: Run) -> None:
     check_data(run.schedule, config)
     collator = collator_factory(config.keys.collator)(config.collator, run.tokenizer.original)
     count_tokens = token_counter(config.keys.token_counter)
+    if isinstance(run.schedule.present_dataset, Streams):
+        run.schedule.present_dataset.rows.check_cache_keys(config.dataset.cache_limit)
     position = run.timeline.normalised(run.schedule.resumed_at)
-    if not (run.is_remote or run.schedule.is_left_out(position)):
-        part = assignment_for(config, run.schedule, 1).read(position, 0)
-        try:
-            count_tokens(make_batch(part.examples, part.sources, collator))
-        except PadlessError:
-            raise
-        except Exception as error:  # These parts may be the user's own code.
-            parts = f"`collator: {config.keys.collator}` or `token_counter: {config.keys.token_counter}`"
-            raise PadlessError(f"{parts} fails on the first batch: {error!r}. Correct it.") from error
+    if run.schedule.is_left_out(position):
+        return
+    places = run.timeline.places(position)[: 1 if run.is_remote else None]  # Each may need a download.
+    sources, reading = run.dataset.read(run.schedule.order.at(position.epoch, places).indices)
+    try:
+        count_tokens(make_batch(reading.examples, sources, collator))
+    except PadlessError:
+        raise
+    except Exception as error:  # These parts may be the user's own code.
+        parts = f"`collator: {config.keys.collator}` or `token_counter: {config.keys.token_counter}`"
+        raise PadlessError(f"{parts} fails on the first batch: {error!r}. Correct it.") from error
 
 
 def _checked_evaluations(yaml: TrainingYaml, training: Run) -> dict[str, Run]:

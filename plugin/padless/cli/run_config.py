@@ -3,16 +3,18 @@
 A loader's role is `train`, `eval` or, for one of a list of eval loaders, `eval/LABEL`.
 """
 
+import json
 import os
 from collections.abc import Mapping
 from fnmatch import fnmatch
+from pathlib import Path
 
 from padless.cli.registry import HostRegistry
 from padless.config.evaluation import CALLBACK_NAME
 from padless.config.loader import KINDS, LoaderConfig, parse_loader, with_listed_sources
 from padless.config.values import YamlMapping, YamlValue
 from padless.data.sources.locate import FILE_BUILDERS
-from padless.util.errors import PadlessError
+from padless.util.errors import PadlessError, warn_once
 
 # The class of the `dataset` keys, for each `name` that a padless loader can have.
 LOADERS = {f"padless_{name}": kind for name, kind in KINDS.items()}
@@ -126,9 +128,13 @@ def model_keys_for(model: Mapping[str, YamlValue], checkpoint: str | None) -> tu
     is_plain_path = "://" not in checkpoint and "{" not in checkpoint
     if is_plain_path and not os.path.exists(checkpoint):
         raise PadlessError(f"There is no checkpoint at {checkpoint}.")
-    if os.path.exists(os.path.join(checkpoint, "adapter_config.json")):
-        return {**model, "pretrained_lora_id_or_path": checkpoint, "peft_config": None}, None
-    if os.path.exists(os.path.join(checkpoint, "config.json")):
+    if adapter := _settings_in(checkpoint, "adapter_config.json"):
+        _check_head(model, checkpoint, is_classifier=adapter.get("task_type") == "SEQ_CLS")
+        base = _base_of(adapter, checkpoint, model.get("pretrained_model_name_or_path"))
+        on_its_base = {"pretrained_model_name_or_path": base, "pretrained_lora_id_or_path": checkpoint}
+        return {**model, **on_its_base, "peft_config": None}, None
+    if config := _settings_in(checkpoint, "config.json"):
+        _check_head(model, checkpoint, is_classifier="SequenceClassification" in str(config.get("architectures")))
         from_folder = {
             "pretrained_model_name_or_path": checkpoint,
             "pretrained": True,
@@ -137,4 +143,38 @@ def model_keys_for(model: Mapping[str, YamlValue], checkpoint: str | None) -> tu
             "init_device": "cpu",
         }
         return {**model, **from_folder}, None
+    if os.path.isdir(checkpoint) and not os.path.exists(os.path.join(checkpoint, ".metadata")):
+        raise PadlessError(f"{checkpoint} holds no export and no checkpoint. Name one step's folder or file in it.")
     return dict(model), checkpoint
+
+
+def _settings_in(folder: str, name: str) -> YamlMapping | None:
+    path = Path(folder, name)
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else None
+    except (ValueError, TypeError) as error:
+        raise PadlessError(f"{path} is damaged: {error}. Export the model again.") from None
+
+
+def _check_head(model: Mapping[str, YamlValue], folder: str, *, is_classifier: bool) -> None:
+    """transformers would give an export of the other kind a new, random head."""
+    if is_classifier and model.get("name") != "padless_reward":
+        raise PadlessError(f"{folder} is a reward model, and predicts no tokens. Set `model.name=padless_reward`.")
+    if not is_classifier and model.get("name") == "padless_reward":
+        raise PadlessError(f"{folder} has no trained score, so its rewards would be random. Name a reward model.")
+
+
+def _base_of(adapter: YamlMapping, folder: str, in_yaml: str | None) -> str | None:
+    """An adapter means something only on the model that it was trained on."""
+    base = adapter.get("base_model_name_or_path")
+    if not base or base == in_yaml:
+        return in_yaml
+    if is_local_name(base) and not os.path.exists(base):
+        warn_once(f"{folder} was trained on {base}, which is gone. {in_yaml} is taken to be the same model.")
+        return in_yaml
+    return base
+
+
+def is_local_name(name: str) -> bool:
+    """Tell whether a model's name can only be a path, and not that of a repository on the hub."""
+    return name.startswith((".", "/")) or name.count("/") > 1 or os.path.isdir(name.partition("/")[0])

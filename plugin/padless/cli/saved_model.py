@@ -58,14 +58,16 @@ def load_saved_model(
 def _load_composer_checkpoint(model: FlatModel, path: Path) -> int:
     """Load a checkpoint's weights, and return its step. Composer's wrapper names the weights as `FlatModel` does."""
     if path.is_dir():
-        raise PadlessError(f"{path} is a sharded checkpoint, which needs padless-core's extra `composer`.")
+        raise PadlessError(
+            f"{path} is a sharded checkpoint. Export it, or use `padless evaluate` with the extra `composer`."
+        )
     try:
         state = load_checkpoint(path)["state"]
         missing, unexpected = model.load_state_dict(state["model"], strict=False)
     except (OSError, RuntimeError, KeyError, TypeError, EOFError, pickle.UnpicklingError) as error:
         raise PadlessError(f"Cannot load {path} as a checkpoint of Composer: {error}") from None
-    if hasattr(model.model, "peft_type"):  # A LoRA checkpoint holds only the adapter.
-        missing = [name for name in missing if "lora_" in name]
+    if hasattr(model.model, "peft_type"):  # A LoRA checkpoint holds only the adapter, and any score head.
+        missing = [name for name in missing if "lora_" in name or ".score." in name]
     if mismatched := unexpected + missing:
         raise PadlessError(f"{path} is not a checkpoint of the YAML's model: only one of them has `{mismatched[0]}`.")
     return int(state.get("timestamp", {}).get("Timestamp", {}).get("batch", 0))

@@ -101,7 +101,7 @@ def _sources_of(loader: LoaderConfig) -> list[tuple[DatasetConfig, list[Input]]]
 
 
 def _check_output(output: Path, inputs: list[Input], config: TrainingYaml) -> None:
-    if output.is_dir() or ":/" in str(output):
+    if output.is_dir() or ":/" in str(output) or any(folder.is_file() for folder in output.parents):
         raise PadlessError(f"--output must name a local file, and {output} does not.")
     read_paths: list[str | Path] = [config.path, *(path for source in inputs for path in source.paths)]
     if output.exists() and any(os.path.samefile(output, path) for path in read_paths):
@@ -115,9 +115,11 @@ def _load(config: TrainingYaml, checkpoint: str | None, *, gives_rewards: bool) 
     if keys.get("name") == "hf_causal_lm":
         keys["name"] = "padless_causal_lm"
     model, _ = load_saved_model(config, keys, checkpoint, _SequenceScores(gives_rewards=gives_rewards))
+    was_classifier = "SequenceClassification" in str(model.scorer.backbone.inner.config.architectures)
+    if was_classifier and not (gives_rewards or checkpoint):
+        name = keys["pretrained_model_name_or_path"]
+        raise PadlessError(f"{name} is a reward model, and predicts no tokens. Set `model.name=padless_reward`.")
     if gives_rewards:
-        inner = model.scorer.backbone.inner
-        was_classifier = any("SequenceClassification" in name for name in inner.config.architectures or ())
         if not (was_classifier or checkpoint or keys.get("pretrained_lora_id_or_path")):
             raise PadlessError(
                 f"{keys['pretrained_model_name_or_path']} has no trained score, so its rewards would be random. Name "

@@ -164,6 +164,8 @@ def _check_keys_together(config: LoaderConfig, where: str) -> None:
     uses_seed = dataset.shuffle or dataset.epoch_size or has_weighted_stream or config.collator.mlm_probability
     if dataset.given("shuffle_seed") and not uses_seed:
         warn_once("`shuffle_seed` has no effect without `shuffle: true`.")
+    if streams and all(stream.proportion == 0 for stream in streams.values()):
+        raise PadlessError(f"In `{where}`: every stream's `proportion` is 0. Give one a share.")
     if dataset.keeps_groups_whole and keys.collator != "padding_free":
         raise PadlessError(f"In `{where}`: pairs and groups are trained on flat rows only. Remove `collator`.")
     if config.is_padded and dataset.packing:

@@ -86,7 +86,7 @@ _BUILT_IN: dict[str, Metric | None] = {
 
 def text_metrics(names: Iterable[str]) -> dict[str, Metric]:
     """Look up those of the named metrics that score text, which is all but `loss`."""
-    metrics = {name: choose("metric", name, _BUILT_IN) for name in names}
+    metrics = {name: choose("metric", name, _BUILT_IN, takes=("prediction", "references")) for name in names}
     return {name: metric for name, metric in metrics.items() if metric}
 
 

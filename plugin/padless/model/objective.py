@@ -180,7 +180,11 @@ class _FunctionObjective(Objective):
         self._function = function
         self.needs = getattr(function, "needs", self.needs)
         self.mean_over = getattr(function, "mean_over", self.mean_over)
-        self.temperature = getattr(function, "temperature", self.temperature)
+
+    @property
+    def temperature(self) -> float:  # type: ignore[override]
+        """It is read at every pass, since a loop may change it between rounds."""
+        return getattr(self._function, "temperature", 1.0)
 
     def __call__(self, scores: Scores) -> ObjectiveResult:
         return self._function(scores)
@@ -208,9 +212,16 @@ def as_objective(given: ObjectiveFunction | str | None) -> Objective:
         value = getattr(objective, name)
         if value not in choices:
             raise PadlessError(f"An objective's `{name}` is one of {', '.join(map(repr, choices))}, not {value!r}.")
-    if not isinstance(objective.temperature, Real) or not 0 < objective.temperature < math.inf:
-        raise PadlessError(f"An objective's `temperature` is a number above 0, not {objective.temperature!r}.")
+    _temperature_of(objective)
     return objective
+
+
+@torch.compiler.disable
+def _temperature_of(objective: Objective) -> float:
+    temperature = objective.temperature
+    if not isinstance(temperature, Real) or not 0 < temperature < math.inf:
+        raise PadlessError(f"An objective's `temperature` is a number above 0, not {temperature!r}.")
+    return float(temperature)
 
 
 @torch.compiler.disable(recursive=False)
@@ -223,7 +234,7 @@ def compute_loss(
     """
     _check_batch(objective, batch)
     keeps_logits = keeps_logits and objective.needs == "sum"
-    needs, temperature = objective.needs, objective.temperature
+    needs, temperature = objective.needs, _temperature_of(objective)
     return _apply(
         objective, scorer.score(model, batch, device, needs, keeps_logits=keeps_logits, temperature=temperature)
     )
@@ -248,7 +259,7 @@ def _call(objective: Objective, scores: Scores) -> ObjectiveResult:
         return objective(scores)
     try:
         result = objective(scores)
-    except (IndexError, KeyError, RuntimeError, ValueError, ZeroDivisionError):  # Such as the maximum of nothing.
+    except Exception:  # It is the user's own code, which may ask for the maximum of nothing.
         result = torch.zeros(())
     return scores.zero_with_gradient, result[1] if isinstance(result, tuple) else {}
 

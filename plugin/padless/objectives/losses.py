@@ -68,5 +68,7 @@ def orpo(chosen: Answers, rejected: Answers, keys: DPOKeys) -> Tensor:
 def choose_loss(name: str) -> tuple[Loss, bool]:
     """Return the loss of this name, and whether it needs a reference."""
     built_in: dict[str, Loss] = {"dpo": dpo, "ipo": ipo, "simpo": simpo, "orpo": orpo}
-    loss = choose("preference_loss", name, built_in, group="padless_preference_losses")
+    loss = choose(
+        "preference_loss", name, built_in, group="padless_preference_losses", takes=("chosen", "rejected", "keys")
+    )
     return loss, getattr(loss, "needs_reference", loss not in (simpo, orpo))

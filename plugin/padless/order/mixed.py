@@ -114,6 +114,12 @@ class MixedOrder(Order):
         """The recorded sources whose data is not open. Their places hold nothing."""
         return np.flatnonzero(self._dataset_and_firsts[1] < 0).tolist()
 
+    def passes_at(self, epoch: int, places: np.ndarray) -> np.ndarray:
+        """Return how much of a pass over each recorded source these places hold. All the sources must be open."""
+        firsts, examples = self._dataset_and_firsts[1], np.array([record.examples for record in self.records])
+        indices = np.sort(self.at(epoch, places).indices)
+        return (np.searchsorted(indices, firsts + examples) - np.searchsorted(indices, firsts)) / examples
+
     def changes(self) -> list[str]:
         """List how the YAML's sources and shares differ from those of the last mixture."""
         if not self.mixtures:

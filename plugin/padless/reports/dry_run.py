@@ -23,6 +23,7 @@ from padless.util.errors import counted
 _WORTH_GROUPING = 1.1
 _MOST_IDLE = 0.1
 _HISTOGRAM_BINS = 12
+_LEAST_SAMPLE = 50
 _ROW_COUNTS = ("truncated_rows", "dropped_rows", "skipped_rows", "filtered_rows", "rows_of_other_side")
 
 
@@ -45,7 +46,7 @@ class _Epoch(NamedTuple):
 
 def dry_run(run: Run, most_listed: int) -> Report:
     """Count a run without training it. An epoch's figures are of the first that the present settings have in full."""
-    totals = run.totals()
+    totals, keys = run.totals(), run.config.dataset
     report: Report = {
         "steps_per_epoch": run.timeline.steps_in(run.present_epoch),
         "global_batch_size": run.schedule.batch_size,
@@ -57,6 +58,7 @@ def dry_run(run: Run, most_listed: int) -> Report:
         },
         "steps": totals.steps,
         "stages": stage_report(run, totals.steps),
+        "stage_shares_of": ("packs" if keys.packing else "rows") if keys.is_streamed else "tokens",
         "is_estimate": bool(run.samples),
     }
     present = run.schedule.present_dataset
@@ -76,6 +78,8 @@ def dry_run(run: Run, most_listed: int) -> Report:
     warnings = [warning for own in measured for warning in store_warnings(own, run.config.dataset)]
     if run.samples:
         warnings = [warning.replace("In ", "In a sample of ", 1) for warning in warnings]
+    if run.samples and (kept := sum(sample.counts["examples"] for sample in run.samples)) < _LEAST_SAMPLE:
+        warnings = [f"This loader takes only {kept} of the sampled rows, so the figures may be far off. Pass --exact."]
     if totals.is_estimate:
         warnings.append("The run has so many epochs that its totals are estimated from the first few hundred.")
     left_out = 0 if _is_mix(run) else counts["sequences"] - examples - skipped_in_epoch["skipped_sequences"]

@@ -28,7 +28,7 @@ def plan_lines(plan: Report) -> Iterator[str]:
         yield from _size_lines(plan, noun)
         yield from _epoch_lines(plan, noun)
     elif plan["stages"][1:]:
-        yield from _stage_lines(plan["stages"])
+        yield from _stage_lines(plan["stages"], plan["stage_shares_of"])
     for warning in plan["warnings"]:
         yield f"\nWarning: {warning}"
 
@@ -67,7 +67,7 @@ def _epoch_lines(plan: Report, noun: str) -> Iterator[str]:
             asked = "-" if source["asked_share"] is None else f"{source['asked_share']:.1%}"
             yield f"  {source['name']:<24}{asked:>8}{source['share']:>8.1%}{source['repeats']:>9.2f}"
     if plan["stages"][1:]:
-        yield from _stage_lines(plan["stages"])
+        yield from _stage_lines(plan["stages"], plan["stage_shares_of"])
     if plan["skipped_steps"]:
         left_out = f"{counted(plan['skipped_sequences'], noun)} of {plan['skipped_tokens']:,} tokens"
         yield f"\nSkipped     {counted(plan['skipped_steps'], 'step')}, with {left_out}"
@@ -80,8 +80,8 @@ def _epoch_lines(plan: Report, noun: str) -> Iterator[str]:
             yield f"  and {more:,} more: --rows N{', with --exact,' * plan['is_estimate']} lists N of them"
 
 
-def _stage_lines(stages: Sequence[Report]) -> Iterator[str]:
-    yield f"\n{'Stages':<34}{'share':>8}{'passes':>9}"
+def _stage_lines(stages: Sequence[Report], unit: str) -> Iterator[str]:
+    yield f"\n{f'Stages, by share of {unit}':<34}{'share':>8}{'passes':>9}"
     repeats = defaultdict[str, float](float)
     for stage in stages:
         yield f"  steps {stage['first_step']:,} to {stage['last_step']:,}, a batch of {stage['global_batch_size']:,}"

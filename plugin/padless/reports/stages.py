@@ -8,6 +8,8 @@ from padless.order.planner import passes_made
 from padless.reports.printing import Report
 from padless.reports.run import Run
 
+_MOST_PLACES_COUNTED, _MOST_EPOCHS_COUNTED = 1 << 16, 100
+
 
 def stage_report(run: Run, steps: int) -> list[Report]:
     """Describe the stages that have any of the run's first `steps`."""
@@ -22,11 +24,30 @@ def stage_report(run: Run, steps: int) -> list[Report]:
     return report
 
 
+def _passes_fed(order: MixedOrder, timeline: Timeline, stage: Stage, end: Position) -> np.ndarray:
+    """Count a stage's passes over each source, without the ends of epochs that are cut off."""
+    mixture, first_epoch = order.mixtures[stage.mixture], stage.start.epoch
+    last_epoch = end.epoch if end.step else end.epoch - 1
+
+    def in_epoch(epoch: int) -> np.ndarray:
+        last_step = Position(epoch, (end.step if epoch == end.epoch else timeline.steps_in(epoch)) - 1)
+        first, stop = stage.place if epoch == first_epoch else 0, int(timeline.places(last_step)[-1]) + 1
+        is_part_of_joint = mixture.is_joint and stop - first < mixture.size
+        if is_part_of_joint and stop - first <= _MOST_PLACES_COUNTED and not order.missing_sources:
+            return order.passes_at(epoch, np.arange(first, stop))[: len(mixture.shares)]
+        return passes_made(mixture, epoch, stop) - passes_made(mixture, epoch, first)
+
+    between = range(first_epoch + 1, last_epoch)
+    passes = sum((in_epoch(epoch) for epoch in {first_epoch, last_epoch}), np.zeros(len(mixture.shares)))
+    if counted := between[:_MOST_EPOCHS_COUNTED]:  # The first of these stand for all.
+        passes += sum(map(in_epoch, counted)) * len(between) / len(counted)
+    return passes
+
+
 def _sources(order: MixedOrder, timeline: Timeline, stage: Stage, end: Position) -> list[Report]:
     """Shares are of what weights count, taking each part of a pass to have its part of them."""
     mixture = order.mixtures[stage.mixture]
-    end_place = 0 if not end.step and end.epoch > mixture.epoch else timeline.first_place(end)
-    passes = passes_made(mixture, end.epoch, end_place) - passes_made(mixture, stage.start.epoch, stage.place)
+    passes = _passes_fed(order, timeline, stage, end)
     records = order.records[: len(passes)]
     tokens = passes * [record.weighed_tokens for record in records]
     return [

@@ -1,9 +1,11 @@
 """Optional packages, and parts that are chosen by name, which other packages can add through entry points."""
 
+import contextlib
+import inspect
 import os
 import pkgutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any, TypeAlias
@@ -13,10 +15,27 @@ from padless.util.errors import PadlessError, suggest
 _Part: TypeAlias = Any  # An entry point may load anything.
 
 
-def choose(kind: str, name: str, built_in: Mapping[str, _Part], *, group: str | None = None) -> _Part:
-    """Return the part of this name: a built-in one, `module:name`, or one in `group`, by default `padless_<kind>s`."""
+def choose(
+    kind: str, name: str, built_in: Mapping[str, _Part], *, group: str | None = None, takes: Sequence[str] = ()
+) -> _Part:
+    """Return the part of this name: a built-in one, `module:name`, or one in `group`, by default `padless_<kind>s`.
+
+    Any but a built-in one must be callable, and with the arguments that `takes` names, if there are any.
+    """
     if name in built_in:
         return built_in[name]
+    part = _load(kind, name, built_in, group)
+    try:
+        if takes or not callable(part):
+            with contextlib.suppress(ValueError):  # A compiled function may not tell its signature.
+                inspect.signature(part).bind(*takes)
+    except TypeError as error:
+        wanted = f"a function of ({', '.join(takes)})" if takes else "a function"
+        raise PadlessError(f"The {kind} `{name}` must be {wanted}: {error}.") from None
+    return part
+
+
+def _load(kind: str, name: str, built_in: Mapping[str, _Part], group: str | None) -> _Part:
     if ":" in name:
         try:
             return pkgutil.resolve_name(name)

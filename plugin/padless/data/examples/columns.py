@@ -54,16 +54,20 @@ def _parse_cell(text: str) -> JsonValue:
     return text
 
 
-def _plain(value: object, name: str) -> JsonValue:
+def _plain(value: JsonValue, name: str) -> JsonValue:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if _is_numbers(value) and not any(map(math.isnan, value)):  # There may be one for every token.
+        return value
     if isinstance(value, list):
         return [_plain(item, name) for item in value]
     if value is None or (isinstance(value, float) and math.isnan(value)):
         raise BadRow(f"The field `{name}`, which `columns` names, is empty or not a number. Give it a value.")
     if isinstance(value, dict):
         return json.loads(json.dumps(value, default=str))
-    return value if isinstance(value, str | int | float) else str(value)
+    if isinstance(value, float):  # A subclass would not count as a number.
+        return float(value)
+    return value if isinstance(value, str | int) else str(value)
 
 
 def share_out(values: dict[str, JsonValue], trained: Sequence[np.ndarray]) -> list[SequenceColumns]:
@@ -96,7 +100,7 @@ def share_out(values: dict[str, JsonValue], trained: Sequence[np.ndarray]) -> li
 
 
 def _is_numbers(value: JsonValue) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, int | float) for item in value)
+    return isinstance(value, list) and bool(value) and set(map(type, value)) <= {int, float, bool}
 
 
 def _at_targets(name: str, numbers: list[float], is_trained: np.ndarray, owner: str) -> list[float]:

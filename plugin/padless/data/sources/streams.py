@@ -1,6 +1,8 @@
 """The rows of Foundry's `remote`, `local` and `streams`."""
 
 import itertools
+import json
+from collections import Counter
 from collections.abc import Iterable
 from operator import itemgetter
 from pathlib import Path
@@ -11,7 +13,7 @@ import numpy as np
 from padless.config.dataset import StreamKeys
 from padless.data.sources.mds import DOWNLOAD_DEFAULTS, MdsFolder
 from padless.data.sources.rows import Fields, Row, attempt, within_limits
-from padless.util.errors import BadRow
+from padless.util.errors import BadRow, PadlessError
 from padless.util.ranges import bounds_of, find_in_runs
 
 if TYPE_CHECKING:
@@ -45,6 +47,27 @@ class StreamRows:
         for folder in self.inputs:  # Reading these keeps them, as what the run began with.
             _ = folder.versions, folder.content
         self._cache = open_shard_cache(self.streams, self.inputs, cache, limit, role)
+
+    def check_cache_keys(self, limit: int | str | None) -> None:
+        """Refuse what `use_cache` would, without opening a cache."""
+        from streaming.base.util import bytes_to_int
+
+        folders = Counter(Path(stream.local, stream.split or "").resolve() for stream in self.streams if stream.local)
+        for folder, count in folders.items():
+            if count > 1:
+                raise PadlessError(f"{count} streams have {folder} as their `local`. Give each its own.")
+        if not limit:
+            return
+        try:
+            limit_bytes = bytes_to_int(limit)
+        except ValueError as error:
+            raise PadlessError(f"`cache_limit` cannot be {limit!r}: {error}") from None
+        indexes = sum(len(json.dumps(folder.shards)) for folder in self.inputs)
+        least = max(indexes, 4 * max(shard["raw_data"]["bytes"] for _, shard in self._shards))
+        if limit_bytes < least:
+            raise PadlessError(
+                f"`cache_limit` must hold the indexes and four shards. Raise it to over {least:,} bytes."
+            )
 
     def fetch(self, indices: np.ndarray) -> list[Fields | BadRow]:
         """Return the rows at these indices, reading each shard once."""

@@ -66,7 +66,8 @@ def evaluate_saved_model(config: TrainingYaml, checkpoint: str | None, build_mod
             parallelism_config={"fsdp": fsdp} if fsdp else None,
             load_path=checkpoint,
             load_ignore_keys=_ONLY_FOR_TRAINING,
-            load_strict_model_weights=not keys.get("peft_config"),  # A LoRA checkpoint holds only the adapter.
+            # A LoRA checkpoint holds only the adapter, unless it is a reward model's.
+            load_strict_model_weights=not keys.get("peft_config") or keys.get("name") == "padless_reward",
             progress_bar=False,
         )
     results: dict[str, Summary] = {}
