@@ -32,7 +32,7 @@ def epoch(numbers, dataset, kind="text", batch_size=8, **keys):
     return [tokens for step in steps for batch in step for tokens in sequences(batch)]
 
 
-@pytest.mark.parametrize(("sources", "files"), [(4, 40), (30, 1)])
+@pytest.mark.parametrize(("sources", "files"), [(4, 40), (70, 1)])
 def test_a_loader_keeps_no_file_open(numbers, sources, files):
     for source in range(sources):
         os.mkdir(f"source{source}")

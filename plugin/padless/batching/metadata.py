@@ -1,6 +1,5 @@
 """What a batch holds, in plain numbers that can be read without waiting for a device."""
 
-import copy
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -105,8 +104,8 @@ class BatchMetadata:
 
     def replace(self, **values: object) -> "BatchMetadata":
         """Return a copy with other values for some attributes."""
-        changed = copy.copy(self)
-        vars(changed).update(values)
+        changed = object.__new__(BatchMetadata)  # This runs for every batch, and `copy.copy` is slow.
+        vars(changed).update(vars(self), **values)
         return changed
 
     def __deepcopy__(self, memo: object) -> "BatchMetadata":

@@ -92,8 +92,9 @@ class Schedule:
         timeline = self.timeline
         if position in timeline.skipped:
             return True
-        is_last = position.step == timeline.steps_in(position.epoch) - 1
-        return is_last and timeline.first_place(position) >= self.order.filled_places(position.epoch)
+        if not self._has_empty_places or position.step != timeline.steps_in(position.epoch) - 1:
+            return False
+        return timeline.first_place(position) >= self.order.filled_places(position.epoch)
 
     def mixture_changes(self, past: History) -> list[str]:
         """List how the config's sources, shares and planned stages differ from those at the end of a history."""
@@ -172,6 +173,7 @@ class Schedule:
         drop_last = self._config.drop_last
         self.timeline = Timeline(history.stages, self.order.size, drop_last=drop_last, skipped=history.skipped_steps)
         self.windows = Windows(self.timeline, self.order)
+        self._has_empty_places = any(mixture.empty_rate for mixture in history.mixtures)
 
     def _skip_steps_after(self, steps_done: int) -> None:
         skipped, wanted = set(self._history.skipped_steps), set(self._config.skip_steps)

@@ -66,6 +66,7 @@ def score_rows(
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(autocast_for(config, device))
+        model.scorer.may_train = False
         model.scorer.run_check(model.model, device)
         size = next((size for size in map(config.get, _SIZE_KEYS) if isinstance(size, int) and size > 0), 1)
         scorer = RowScorer(

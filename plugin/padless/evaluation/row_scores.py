@@ -16,13 +16,15 @@ from padless.batching.metadata import METADATA
 from padless.batching.microbatches import Splitter
 from padless.batching.rank_batches import make_batch
 from padless.config.options import CollatorOptions
-from padless.data.examples.encoded import Example
+from padless.data.examples.encoded import Encoded, Example, join
 from padless.data.examples.encoder import Encoder
 from padless.data.sources.rows import Input, Row
 from padless.data.sources.token_arrays import TokenArray
 from padless.util.json_value import JsonValue
 
-_ROWS_AT_ONCE = 128  # On each rank. Prefixes are shared among so many neighbours.
+# Prefixes are shared among a rank's neighbouring rows: up to so many, or until they have so many tokens.
+_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 128, 1 << 16
+_ROWS_TOKENISED_AT_ONCE = 8
 Line = dict[str, JsonValue]
 
 
@@ -59,11 +61,11 @@ class RowScorer:
         ):
             own_rows = window[len(window) * rank // world_size : len(window) * (rank + 1) // world_size]
             with all_finish_together():
-                own_lines = self._lines_of(own_rows, encoder, source) if own_rows else []
+                parts = _encoded_parts(own_rows, encoder, source)
+                own_lines = [line for encoded in parts for line in self._lines_of(encoded, encoder, source)]
             yield [line for lines in gather_objects(own_lines) for line in lines]
 
-    def _lines_of(self, rows: list[Row], encoder: Encoder, source: Input) -> list[Line]:
-        encoded = encoder.encode(rows, 0, source.name)
+    def _lines_of(self, encoded: Encoded, encoder: Encoder, source: Input) -> list[Line]:
         if isinstance(source, TokenArray):
             encoded.tokens = source.open().reshape(-1)
         sequences, row_numbers = [], []
@@ -95,6 +97,19 @@ class RowScorer:
             if examples := microbatch[METADATA].examples:
                 scores[examples] = self._score(microbatch).cpu().double()
         return scores.tolist()
+
+
+def _encoded_parts(rows: list[Row], encoder: Encoder, source: Input) -> Iterator[Encoded]:
+    """Tokenise rows, and yield them in parts whose sequences take a bounded amount of memory."""
+    waiting, tokens = [], 0
+    for first in range(0, len(rows), _ROWS_TOKENISED_AT_ONCE):
+        waiting.append(encoder.encode(rows[first : first + _ROWS_TOKENISED_AT_ONCE], 0, source.name))
+        tokens += int(waiting[-1].records["length"].sum()) + int(waiting[-1].forks["common"].sum())
+        if tokens >= _TOKENS_AT_ONCE:
+            yield join(waiting)
+            waiting, tokens = [], 0
+    if waiting:
+        yield join(waiting)
 
 
 def _without_stop_tokens(sequence: Example, encoder: Encoder) -> Example:

@@ -62,12 +62,14 @@ class _Distances(NamedTuple):
         return self.logits <= tolerances.logits and self.gradients <= tolerances.gradients
 
 
-def check(backbone: Backbone, model: nn.Module, device: torch.device, token_multiple: int) -> Abilities:
+def check(
+    backbone: Backbone, model: nn.Module, device: torch.device, token_multiple: int, *, checks_gradients: bool = True
+) -> Abilities:
     """Refuse a model that leaks, and say which shortcuts are exact. The check draws no random number."""
     refuse_unsuited_adapters(backbone, model)
     with in_check_mode(model):
         backbone.has_regulariser = adds_regulariser(backbone, model, device)
-        return _find_abilities(backbone, _Comparison(backbone, model, device, token_multiple))
+        return _find_abilities(backbone, _Comparison(backbone, model, device, token_multiple, checks_gradients))
 
 
 @contextlib.contextmanager
@@ -109,7 +111,9 @@ def _find_abilities(backbone: Backbone, comparison: "_Comparison") -> Abilities:
 class _Comparison:
     """Runs three short sequences alone and together. It raises `NotImplementedError` for what does not match."""
 
-    def __init__(self, backbone: Backbone, model: nn.Module, device: torch.device, token_multiple: int) -> None:
+    def __init__(
+        self, backbone: Backbone, model: nn.Module, device: torch.device, token_multiple: int, checks_gradients: bool
+    ) -> None:
         self._backbone, self._model, self._device, self._token_multiple = backbone, model, device, token_multiple
         self._vocabulary = backbone.config.vocab_size
         self._lengths = [length + -length % token_multiple for length in _LENGTHS]
@@ -117,7 +121,7 @@ class _Comparison:
         self._sequences = np.split(tokens, np.cumsum(self._lengths[:-1]))
         self._sequences[2][:_COMMON_PREFIX] = self._sequences[0][:_COMMON_PREFIX]
         # A backward pass of its own would upset FSDP. There, only that of the attention kernel is checked.
-        self._checks_gradients = not is_sharded(model)
+        self._checks_gradients = checks_gradients and not is_sharded(model)
         self._kernel_faults: dict[str, str] = {}  # By the kernel's name.
         self._scans_with_bounds: frozenset[str] = frozenset()
         self._calls: dict[CallSignature, AttentionOptions] = {}  # Those that the model makes with the chosen kernels.

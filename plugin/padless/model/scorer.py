@@ -48,6 +48,7 @@ class Scorer:
         self.backbone, self._share_prefixes = backbone, share_prefixes
         self.abilities: Abilities | None = None  # Known once the start-up check has run.
         self.token_multiple = 1
+        self.may_train = True  # Otherwise the start-up check needs no backward pass.
         self._watch = ModuleWatch(backbone.inner)
         self._checked_states: set[Hashable] = set()  # The states of the adapters in which the check has passed.
         wrap_torch_checkpoints()
@@ -84,7 +85,7 @@ class Scorer:
             self.token_multiple = FP8_TOKEN_MULTIPLE
         self.backbone.checkpoint_patches = []
         try:
-            self.abilities = check(self.backbone, model, device, self.token_multiple)
+            self.abilities = check(self.backbone, model, device, self.token_multiple, checks_gradients=self.may_train)
         except BaseException:
             self._checked_states.clear()  # A check that fails leaves the backbone as it last tried it.
             raise
