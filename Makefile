@@ -60,7 +60,7 @@ models: setup .venv-core/.ready .venv-composer/.ready
 	.venv-core/bin/python tests/architectures.py
 	$(BIN)/pytest $(PYTEST) -m "sweep or once"
 	.venv-core/bin/pytest $(PYTEST) -m sweep $(CORE_TESTS)
-	.venv-composer/bin/pytest $(PYTEST) -m sweep tests/under_composer/test_wrapper.py
+	.venv-composer/bin/pytest $(PYTEST) -m sweep $(COMPOSER_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .

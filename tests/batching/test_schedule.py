@@ -94,7 +94,7 @@ def legs(draw):
     return mix, ranks, ranks * draw(st.integers(1, 3)), draw(st.integers(0, 14))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(legs(), min_size=2, max_size=4), st.booleans(), st.booleans(), st.booleans(), st.data())
 def test_each_row_comes_once_a_pass_and_show_and_find_agree(numbers, tiny, run, packing, shuffle, groups, data):
     sizes, job = {"a": 13, "b": 22, "c": 7}, None

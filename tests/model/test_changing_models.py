@@ -75,7 +75,7 @@ def test_noise_of_other_kinds_stops_sharing(method, settings):
 
 def test_each_state_of_the_adapters_is_checked_once(monkeypatch):
     checks, check = [], scorer.check
-    monkeypatch.setattr(scorer, "check", lambda *arguments: checks.append(1) or check(*arguments))
+    monkeypatch.setattr(scorer, "check", lambda *arguments, **keys: checks.append(1) or check(*arguments, **keys))
     model = peft.get_peft_model(tiny_model("llama"), lora("q_proj"))
     model.add_adapter("other", lora("v_proj", "lm_head"))
     wrapped, batch = FlatModel(model), flat_batch(RELATED)

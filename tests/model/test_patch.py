@@ -264,7 +264,8 @@ def test_the_model_stays_what_it_was_and_unpatching_leaves_no_trace(tmp_path):
     assert "padless" not in (tmp_path / "config.json").read_text()
 
 
-def test_accelerate_can_wrap_and_unwrap_a_patched_forward():
+def test_accelerate_can_wrap_and_unwrap_a_patched_forward(monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)  # Composer leaves it behind, and accelerate would add DDP.
     model, stock = twins(tiny_model("llama"))
     try:
         accelerator = Accelerator(cpu=True, mixed_precision="bf16")

@@ -79,6 +79,7 @@ def test_evaluating_on_the_training_loader_leaves_its_place(make, whole):
     assert (steps, trainer.state.eval_timestamp.sample) == (whole[:4], 20)
 
 
+@pytest.mark.sweep
 def test_compile_config_trains_to_the_same_weights(make):
     weights = []
     for config in (None, {"backend": "aot_eager"}):

@@ -93,6 +93,7 @@ def test_the_pipeline_hands_over(tiny, run):
     assert (policy(TOKENS).logits - tuned(TOKENS).logits).abs().max() > 1e-2
 
 
+@pytest.mark.once
 def test_an_adapter_is_scored_on_its_own_base_and_no_head_is_made_up(tiny):
     other = AutoModelForCausalLM.from_pretrained(tiny)
     other.lm_head.weight.data *= 3

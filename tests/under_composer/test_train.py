@@ -86,7 +86,7 @@ def test_a_run_evaluates_autoresumes_and_saves_a_folder_with_its_weights(tiny):
     assert resumed.has_the_weights_of(whole)
 
 
-@pytest.mark.once
+@pytest.mark.sweep
 def test_a_multimodal_checkpoint_trains_on_text_under_ddp_and_is_saved_whole(numbers):
     (model := build("gemma3")).save_pretrained("gemma")
     numbers.save_pretrained("gemma")

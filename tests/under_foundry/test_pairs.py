@@ -97,6 +97,7 @@ def test_a_run_that_keeps_a_clock_without_a_reference_must_name_one(tiny):
     assert abs(train(config, "named").losses[0] - 0.693147) > 1e-4
 
 
+@pytest.mark.sweep
 def test_lora_under_fsdp_resumes_without_the_cache(tiny):
     keys = {**FSDP, "save_folder": "saved", "save_interval": "1ba"}
     config = config_for(tiny, model={"peft_config": LORA, "should_save_peft_only": False}, **keys)

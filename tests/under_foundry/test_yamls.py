@@ -3,14 +3,19 @@
 import pytest
 from omegaconf import OmegaConf
 
-from helpers import ROOT, ask, save_yaml
+from helpers import ROOT, ask, save_yaml, sweep
 from runs import train
 
 # The tests of `padless train` run those two.
 YAMLS = sorted(path for path in (ROOT / "yamls").glob("*.yaml") if path.stem not in ("lora", "cluster"))
+# The guides' tests run three more, so here those are left to `make models`.
 
 
-@pytest.mark.parametrize("path", YAMLS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    sweep(YAMLS, always=[path for path in YAMLS if path.stem not in ("chats", "dpo", "mix")]),
+    ids=lambda path: path.stem,
+)
 def test_it_trains_on_the_tokens_that_plan_counts(path, data_and_model, tmp_path, capfd):
     data, model = data_and_model
     (tmp_path / "runs").mkdir()

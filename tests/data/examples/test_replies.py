@@ -16,6 +16,7 @@ from helpers import (
     read_rows,
     real_data,
     run_config,
+    save_tiny_llama,
     save_yaml,
     sequences,
     write_mds,
@@ -324,7 +325,7 @@ def test_with_each_the_gradient_is_that_of_one_example_a_reply(template, field, 
 
 
 def test_with_each_a_chat_is_one_unit_for_plan_show_find_packing_and_streams():
-    tokenizer_for("qwen3").save_pretrained("model")
+    save_tiny_llama("model", tokenizer_for("qwen3"))
     rows = [{"messages": THOUGHTS * (1 + n % 3)} for n in range(6)]
     dataset = {"path": write_rows("a.jsonl", rows), "max_seq_len": 230, "target_responses": "each"}
     path = save_yaml(run_config("model", dataset))

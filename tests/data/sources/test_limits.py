@@ -101,6 +101,7 @@ print(peak() - before)
 """
 
 
+@pytest.mark.sweep
 def test_a_long_row_takes_a_small_multiple_of_its_size(smollm2):
     write_rows("short.jsonl", [{"text": "A row."}])
     size = Path(write_rows("long.jsonl", [{"text": "The quick brown fox jumps. " * 300_000}])).stat().st_size

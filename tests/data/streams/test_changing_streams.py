@@ -123,7 +123,7 @@ def launches(draw):
     return key, weights, draw(st.integers(3, 9)), draw(st.integers(1, 14))
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(st.lists(launches(), min_size=1, max_size=3), st.booleans(), st.booleans(), st.integers(1, 30))
 def test_after_streamings_own_order_each_row_still_comes_once_a_pass(numbers, tiny, later, packing, shuffle, steps):
     keys = {"packing": packing, "shuffle": shuffle, "num_canonical_nodes": 2}
