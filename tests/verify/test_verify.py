@@ -94,6 +94,14 @@ def test_each_shape_is_warmed_up_and_the_best_padded_way_is_the_baseline(monkeyp
     assert [result.speed_up for result in time_training(model, methods, STEPS, CPU)] == pytest.approx([0.5, 1, 2])
 
 
+def test_a_gpu_times_the_padded_side_with_cudnn_and_without(monkeypatch):
+    monkeypatch.setattr(
+        "padless.verify.methods._stock_loss", lambda *_: lambda step: torch.backends.cuda.cudnn_sdp_enabled()
+    )
+    methods = methods_for(tiny_model("llama"), torch.device("cuda"))
+    assert [method.loss(STEPS[0]) for method in methods[:2]] == [True, False]
+
+
 def test_steps_are_as_large_as_fit_the_device():
     model = tiny_model("llama")
     padded = methods_for(model, CPU)[0]
