@@ -12,7 +12,7 @@ from benchmarks.patching import SHOTS, groups_of_solutions
 from benchmarks.results import Result
 from benchmarks.sets import save
 
-_GROUPS_IN_STEP, _BUDGET = 4, 3072
+_GROUPS_IN_STEP, _GROUPS_IN_FILE, _BUDGET = 4, 32, 3072
 _AGAINST = "a padded loop"
 
 
@@ -55,7 +55,9 @@ def _scoring_command(
     config["train_loader"] = {"name": "padless_groups", "dataset": {"max_seq_len": _BUDGET}}
     (options.scratch / "scoring.yaml").write_text(json.dumps(config))
     settings = {"model": options.model, "precision": options.precision, "config": str(options.scratch / "scoring.yaml")}
-    settings["paths"] = [save(rows, options.scratch / f"scored{number}.jsonl") for number, rows in enumerate(files)]
+    settings["paths"] = [
+        save(rows, options.scratch / f"scored-{number}-{len(rows)}.jsonl") for number, rows in enumerate(files)
+    ]
     return [sys.executable, "-m", "benchmarks.scoring_contender", json.dumps({**settings, "is_padless": is_padless})]
 
 
@@ -63,11 +65,11 @@ def score_rows(options: Namespace) -> Iterator[Result]:
     if options.data is not None:
         return
     steps = options.given_steps or 3
-    rows = _rollouts(options, max(8 * steps, 16))
-    files = [rows[:4], *(rows[first : first + 8] for first in range(0, 8 * steps, 8))]
+    rows = _rollouts(options, _GROUPS_IN_FILE * steps)
+    files = [rows[:4], *(rows[first : first + _GROUPS_IN_FILE] for first in range(0, len(rows), _GROUPS_IN_FILE))]
     commands = [_scoring_command(options, files, {}, is_padless=is_padless) for is_padless in (True, False)]
     yield speed_up(
-        f"8 groups of GSM8K solutions behind {SHOTS} shots",
+        f"{_GROUPS_IN_FILE} groups of GSM8K solutions behind {SHOTS} shots",
         _AGAINST,
         *duel(options, commands, [steps] * 2),
         work="`score-rows`",
@@ -75,6 +77,8 @@ def score_rows(options: Namespace) -> Iterator[Result]:
     # Without gradients, memory does not depend on the number of layers. Each copy is a group of its own.
     copies = [{**row, "prompt": [*row["prompt"], 100 + copy]} for copy in range(10) for row in rows[:16]]
     one_layer = {"config_overrides": {"num_hidden_layers": 1}}
-    command = _scoring_command(options, [rows[:4], copies[:16], copies], one_layer, is_padless=True)
-    ((few, many),) = duel(options, [command], [2])
+    # Each size has a process of its own, since every run of the command raises its process's peak.
+    sizes = (copies[:16], copies)
+    commands = [_scoring_command(options, [rows[:4], scored], one_layer, is_padless=True) for scored in sizes]
+    (few,), (many,) = duel(options, commands, [1, 1])
     yield memory_ratio("Peak memory of `score-rows`, 160 groups", "16 groups", many["memory"], few["memory"])
