@@ -98,7 +98,9 @@ def test_a_gpu_times_the_padded_side_with_cudnn_and_without(monkeypatch):
     monkeypatch.setattr(
         "padless.verify.methods._stock_loss", lambda *_: lambda step: torch.backends.cuda.cudnn_sdp_enabled()
     )
-    methods = methods_for(tiny_model("llama"), torch.device("cuda"))
+    model = tiny_model("llama")
+    model.config._attn_implementation = "sdpa"
+    methods = methods_for(model, torch.device("cuda"))
     assert [method.loss(STEPS[0]) for method in methods[:2]] == [True, False]
 
 
