@@ -55,10 +55,16 @@ def _scoring_command(
     config["train_loader"] = {"name": "padless_groups", "dataset": {"max_seq_len": _BUDGET}}
     (options.scratch / "scoring.yaml").write_text(json.dumps(config))
     settings = {"model": options.model, "precision": options.precision, "config": str(options.scratch / "scoring.yaml")}
-    settings["paths"] = [
-        save(rows, options.scratch / f"scored-{number}-{len(rows)}.jsonl") for number, rows in enumerate(files)
-    ]
+    settings["paths"] = [save(rows, options.scratch / f"scored{number}.jsonl") for number, rows in enumerate(files)]
     return [sys.executable, "-m", "benchmarks.scoring_contender", json.dumps({**settings, "is_padless": is_padless})]
+
+
+def _peak_memory_of_scoring(options: Namespace, warm_up: list[dict[str, Any]], rows: list[dict[str, Any]]) -> int:
+    """Measure in a new process, since every run of the command raises its process's peak."""
+    # Without gradients, memory does not depend on the number of layers.
+    one_layer = {"config_overrides": {"num_hidden_layers": 1}}
+    ((step,),) = duel(options, [_scoring_command(options, [warm_up, rows], one_layer, is_padless=True)], [1])
+    return step["memory"]
 
 
 def score_rows(options: Namespace) -> Iterator[Result]:
@@ -74,11 +80,7 @@ def score_rows(options: Namespace) -> Iterator[Result]:
         *duel(options, commands, [steps] * 2),
         work="`score-rows`",
     )
-    # Without gradients, memory does not depend on the number of layers. Each copy is a group of its own.
+    # Each copy is a group of its own.
     copies = [{**row, "prompt": [*row["prompt"], 100 + copy]} for copy in range(10) for row in rows[:16]]
-    one_layer = {"config_overrides": {"num_hidden_layers": 1}}
-    # Each size has a process of its own, since every run of the command raises its process's peak.
-    sizes = (copies[:16], copies)
-    commands = [_scoring_command(options, [rows[:4], scored], one_layer, is_padless=True) for scored in sizes]
-    (few,), (many,) = duel(options, commands, [1, 1])
-    yield memory_ratio("Peak memory of `score-rows`, 160 groups", "16 groups", many["memory"], few["memory"])
+    few, many = (_peak_memory_of_scoring(options, rows[:4], scored) for scored in (copies[:16], copies))
+    yield memory_ratio("Peak memory of `score-rows`, 160 groups", "16 groups", many, few)
